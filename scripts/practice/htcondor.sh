@@ -1,0 +1,43 @@
+# shellcheck shell=bash disable=SC2154,SC2034
+# One machine with four pretend GPUs.
+
+config_setting=CONDOR_CONFIG=$pool/condor_config
+pid_file=$pool/var/run/master.pid
+
+link_programs() {
+    local master
+    if master=$(installed condor_master); then
+        release=$(dirname "$(dirname "$(realpath "$master")")")
+    else
+        unpack_debian condor
+        release=$software/usr
+    fi
+    ln -sf "$release"/{bin,sbin}/condor_* "$pool/bin/"
+}
+
+# The command line shows that the recorded process id has not gone to another program.
+running() { [[ -s $pid_file ]] && grep -qszxF -- "$pid_file" "/proc/$(<"$pid_file")/cmdline"; }
+stopped() { ! running; }
+
+answers() {
+    [[ -e $pool/var/log/.collector_address && $("$as_pool_user" condor_status -af Name) &&
+        $("$as_pool_user" condor_status -schedd -af Name) ]]
+}
+
+start() {
+    {
+        printf '%s\n' "RELEASE_DIR = $release" "POOL = $pool" "POOL_ACCOUNT = $account"
+        cat "$parts/condor_config" "$extra_config"
+    } >"$pool/condor_config"
+    install -m 644 "$parts/condor_gpus" "$pool/gpus"
+    cd "$pool/var" || return
+    "$as_pool_user" mkdir etc run locks log spool execute
+    "$as_pool_user" condor_master -pidfile "$pid_file" </dev/null >"$pool/var/log/master.out" 2>&1
+    wait_for 60 answers
+}
+
+stop() {
+    running || return 0
+    kill -QUIT "$(<"$pid_file")" # the master ends its daemons, and they end their jobs
+    wait_for 30 stopped || die "condor_master is still running; see $pool/var/log/MasterLog"
+}
