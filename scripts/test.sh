@@ -1,0 +1,89 @@
+#!/usr/bin/env bash
+# Lints and tests the built wheel, on the newest JAX and the oldest. It sets up what it needs in a temporary folder.
+#
+#   scripts/test.sh            everything
+#   scripts/test.sh --quick    no schedulers, tutorials, browser or installs
+#   scripts/test.sh ARGS...    pytest with these arguments, on the newest JAX
+set -euo pipefail
+umask 022
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+die() { echo "test.sh: $*" >&2; exit 1; }
+
+state=${JAXHPC_TEST_DIR:-/tmp/jaxhpc-test-$EUID}
+[[ ! -e $state || (-O $state && ! -L $state) ]] || die "$state is not yours. Set JAXHPC_TEST_DIR to a folder that is."
+mkdir -p "$state/home"
+
+# HTCondor runs no job as root, and root would pass every test of permissions. So root tests as `nobody`.
+as_tester=()
+if ((EUID == 0)); then
+    chown nobody "$state/home"
+    as_tester=(setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups
+        env HOME="$state/home" USER=nobody LOGNAME=nobody)
+fi
+
+uv=$state/tools/bin/uv
+if [[ ! -x $uv ]]; then
+    python3 -m venv "$state/tools"
+    "$state/tools/bin/pip" install --quiet uv
+fi
+
+# Prints the path of a Python of this version that the tester can run, fetching one if need be.
+find_python() {
+    local own=$state/python$1 candidate tool
+    for candidate in "$own/bin/python" "$own"/*/bin/python $(type -ap "python$1"); do
+        # sh makes the attempt with the tester's own rights; setpriv would still have root's.
+        "${as_tester[@]}" sh -c '"$@"' sh "$candidate" -c 'import ensurepip' 2>/dev/null && echo "$candidate" && return
+    done
+    for tool in micromamba mamba conda; do
+        command -v $tool >/dev/null || continue
+        $tool create --quiet --yes --copy --prefix "$own" --override-channels --channel conda-forge "python=$1" >&2
+        echo "$own/bin/python"
+        return
+    done
+    "$uv" python install --no-bin --install-dir "$own" "$1" >&2
+    printf '%s\n' "$own"/*/bin/python | head -n 1
+}
+
+make_environment() { # NAME PYTHON_VERSION
+    local python
+    if [[ ! -x $state/$1/bin/python ]]; then
+        python=$(find_python "$2")
+        "$uv" venv --quiet --clear --python "$python" "$state/$1"
+    fi
+    "$uv" pip install --quiet --link-mode copy --compile-bytecode --python "$state/$1" --upgrade \
+        --reinstall-package jaxhpc "$(echo "$state"/dist/*.whl)[test]"
+}
+
+run_pytest() { # NAME ARGS...
+    (cd "$checkout" && "${as_tester[@]}" env VIRTUAL_ENV="$state/$1" PATH="$state/$1/bin:$PATH" pytest "${@:2}")
+}
+
+# The tester may not be able to read this folder, and its permissions are not ours to change.
+checkout=$state/checkout
+rm -rf "$checkout" "$state/dist"
+mkdir "$checkout"
+tar --create --exclude-vcs --exclude-from <(sed '/^!/d; /^logs/d; s,/$,,' .gitignore) . | tar --extract -C "$checkout"
+cp .gitignore "$checkout"
+((EUID != 0)) || chown -R nobody "$checkout"
+"$uv" build --quiet --wheel --out-dir "$state/dist" "$checkout"
+make_environment newest 3.12
+
+if (($# > 0)) && [[ $1 != --quick ]]; then
+    run_pytest newest "$@"
+    exit
+fi
+
+bin=$state/newest/bin
+"$bin/ruff" check
+"$bin/ruff" format --check --quiet
+"$bin/mypy"
+"$bin/shellcheck" --external-sources .ci/run scripts/*.sh scripts/practice/*.sh jobs/slurm/*.sbatch
+
+if (($# > 0)); then
+    run_pytest newest --numprocesses 2 -m 'not (slow or cluster or tutorial or browser or install)'
+    exit
+fi
+make_environment oldest 3.11
+run_pytest oldest --numprocesses 2 -m 'oldest_too'
+run_pytest newest --numprocesses 2 --durations 15

@@ -1,0 +1,30 @@
+"""Learn JAX from notebooks, and run it on HTCondor and Slurm GPU nodes."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxhpc.errors import JaxhpcError
+    from jaxhpc.node.initialize import initialize
+    from jaxhpc.perf.timing import measure
+
+__all__ = ["JaxhpcError", "initialize", "measure"]
+
+# Loaded on first use, so that login-node commands start quickly and never import JAX.
+_MODULES = {
+    "JaxhpcError": "errors",
+    "initialize": "node.initialize",
+    "measure": "perf.timing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("jaxhpc")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'jaxhpc' has no attribute {name!r}")
+    return getattr(import_module(f"jaxhpc.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

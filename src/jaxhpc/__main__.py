@@ -1,0 +1,3 @@
+from jaxhpc.cli import main
+
+main()

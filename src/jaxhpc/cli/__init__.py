@@ -1,0 +1,53 @@
+"""The command line. It parses and prints; each command imports what it needs, to start quickly."""
+
+import errno
+import sys
+
+import typer
+
+from jaxhpc.cli import course
+from jaxhpc.cli.options import ArgumentsAfterDashes
+from jaxhpc.errors import JaxhpcError
+
+app = typer.Typer(
+    help="Learn JAX from notebooks, and run it on HTCondor and Slurm GPU nodes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(course.init)
+app.command(cls=ArgumentsAfterDashes)(course.run)
+app.command(cls=ArgumentsAfterDashes)(course.jobfile)
+
+_ADVICE = {
+    errno.ENOSPC: "Free some space, or set JAXHPC_RUNS to a folder on another disk.",
+    errno.EDQUOT: "Free some space, or set JAXHPC_RUNS to a folder on another disk.",
+}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from jaxhpc import __version__
+
+        print(f"jaxhpc {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="jaxhpc")
+    except JaxhpcError as error:
+        print(f"jaxhpc: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "Check the path and its permissions.")
+        print(f"jaxhpc: {error.filename or 'A file'}: {error.strerror or error}. {advice}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,115 @@
+"""Commands for the tutorials and stand-alone job files: init, run and jobfile."""
+
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxhpc.cli import options
+from jaxhpc.errors import BadInput, JaxhpcError
+from jaxhpc.wording import counted
+
+
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or existing folder.")]) -> None:
+    """Copy the tutorials and their job files into a folder. Nothing is overwritten."""
+    from jaxhpc.course import copy_to
+    from jaxhpc.schedulers.shell import quote
+
+    copied, kept = copy_to(folder)
+    left = f", and left {counted(len(kept), 'file')} already there" if kept else ""
+    print(f"Copied {counted(len(copied), 'file')} into {folder}{left}.")
+    print(f"Next: cd {quote(str(folder))} && jupyter lab tutorials")
+
+
+def run(
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="TARGET...", help="Tutorials' names, notebooks or scripts.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Run every tutorial.")] = False,
+    gpus: options.Gpus = None,
+    settings: options.Settings = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where reports go. By default, a new folder under runs/."),
+    ] = None,
+) -> None:
+    """Run notebooks or scripts here and now. A notebook leaves an HTML report."""
+    from jaxhpc.cli.progress import cell_progress
+    from jaxhpc.course import tutorials
+    from jaxhpc.files import new_run_folder
+    from jaxhpc.node.work import Ending, LogProgress, Work, run_work
+    from jaxhpc.submission.request import declared_request, read_request
+    from jaxhpc.targets import find_target, parse_settings
+
+    words = [*(tutorials() if everything else ()), *(words or ())]
+    if not words:
+        raise BadInput(
+            f"Say what to run: a notebook, a script, --all, or a tutorial ({', '.join(tutorials())})."
+        )
+    targets = list({target.path.resolve(): target for target in map(find_target, words)}.values())
+    asked, parameters = read_request({"gpus": gpus}), parse_settings(settings or ())
+    arguments = options.script_arguments(context)
+    counts = [asked.over(declared_request(target)).gpus for target in targets]
+    notebooks = [target.path.name for target in targets if target.is_notebook]
+    for target in targets:
+        target.check(parameters, arguments)
+        if notebooks.count(target.path.name) > 1:
+            raise BadInput(
+                f"Two notebooks are named {target.path.name}, so their reports would clash. Run each alone."
+            )
+
+    folder = out or new_run_folder(targets[0].name if len(targets) == 1 else "report")
+    failed = False
+    try:
+        for target, count in zip(targets, counts, strict=True):
+            try:
+                with cell_progress() if target.is_notebook else nullcontext(LogProgress()) as progress:
+                    ending = run_work(Work(target, count, folder, parameters, arguments), progress)
+            except BadInput:
+                raise
+            except JaxhpcError as error:  # the other targets may need fewer GPUs
+                ending = Ending(1, str(error))
+            if ending.exit_code:
+                failed = True
+                print(f"jaxhpc: {target.name} failed. {ending.reason}", file=sys.stderr)
+    finally:
+        if notebooks and (folder / "index.html").exists():
+            print(f"Report: {(folder / 'index.html').absolute()}")
+        elif out is None and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
+    raise typer.Exit(int(failed))
+
+
+def jobfile(
+    context: typer.Context,
+    word: options.TargetWord,
+    site_name: options.SiteName = None,
+    gpus: options.Gpus = None,
+    nodes: options.Nodes = None,
+    cpus: options.Cpus = None,
+    mem: options.Memory = None,
+    time: options.Time = None,
+    name: options.Name = None,
+    settings: options.Settings = None,
+) -> None:
+    """Print a job file to keep, edit and submit by hand."""
+    from jaxhpc.submission.jobfile import LOGS, standalone_job_file
+    from jaxhpc.submission.request import complete_request, read_request
+    from jaxhpc.submission.sites import find_site
+    from jaxhpc.targets import find_target, parse_settings
+
+    target, site = find_target(word), find_site(site_name)
+    asked = read_request({"gpus": gpus, "nodes": nodes, "cpus": cpus, "mem": mem, "time": time})
+    request, parameters = complete_request(asked, site, target), parse_settings(settings or ())
+    arguments = options.script_arguments(context)
+    print(
+        standalone_job_file(word, target, request, site, name or target.name, parameters, arguments), end=""
+    )
+    if site.scheduler != "local" and not Path(LOGS).is_dir():
+        print(
+            f"jaxhpc: the job cannot start without a folder for its log. First run: mkdir {LOGS}",
+            file=sys.stderr,
+        )

@@ -1,0 +1,49 @@
+"""Options that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+_REQUEST = "Request"
+
+
+def _request_option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=_REQUEST, show_default=False)
+
+
+TargetWord = Annotated[
+    str, typer.Argument(metavar="TARGET", help="A tutorial's name, a notebook or a script.")
+]
+SiteName = Annotated[
+    str | None,
+    _request_option(
+        "SITE", "local, htcondor, slurm, orangegrid or a TOML file. Detected if absent.", "--site"
+    ),
+]
+Gpus = Annotated[str | None, _request_option("N", "GPUs on each node.")]
+Nodes = Annotated[str | None, _request_option("N", "Nodes, with one process on each.")]
+Cpus = Annotated[str | None, _request_option("N", "Cores on each node.")]
+Memory = Annotated[str | None, _request_option("SIZE", "Memory on each node, like 8G.")]
+Time = Annotated[str | None, _request_option("LIMIT", "Time limit, like 90m, 1h30m or 2-00:00:00.")]
+Name = Annotated[str | None, _request_option("TEXT", "A name for the job.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="A notebook's parameter, or --NAME VALUE for a script."),
+]
+
+
+class ArgumentsAfterDashes(TyperCommand):
+    """Keeps what follows `--` for the user's script, exactly as typed."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta["script_arguments"] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]
+
+
+def script_arguments(context: typer.Context) -> list[str]:
+    return list(context.meta["script_arguments"])

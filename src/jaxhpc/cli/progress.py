@@ -1,0 +1,34 @@
+"""A notebook's progress, as a terminal shows it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from jaxhpc.node.work import LogProgress
+
+
+class _Bar(LogProgress):
+    def __init__(self, bar: Progress) -> None:
+        self._bar = bar
+        self._task = bar.add_task("starting", total=None)
+
+    def cell(self, number: int, total: int, source: str) -> None:
+        first_line = source.strip().splitlines()[0][:50]
+        self._bar.update(self._task, completed=number, total=total, description=first_line)
+
+    def output(self, text: str) -> None:
+        pass  # it is in the report
+
+
+@contextmanager
+def cell_progress() -> Iterator[LogProgress]:
+    if not sys.stdout.isatty():
+        yield LogProgress()
+        return
+    description = TextColumn("{task.description}", markup=False)
+    with Progress(
+        BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), description, transient=True
+    ) as bar:
+        yield _Bar(bar)

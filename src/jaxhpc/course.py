@@ -1,0 +1,40 @@
+"""The tutorials and job files that ship with the package."""
+
+import shutil
+from pathlib import Path
+
+from jaxhpc.errors import BadInput
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds them inside the package; an editable install finds them in the clone.
+ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+
+
+def tutorials() -> dict[str, Path]:
+    """Each tutorial by its name without the number, in order. The copy in ./tutorials comes first."""
+    found = {}
+    for shipped in sorted((ROOT / "tutorials").glob("[0-9][0-9]_*.ipynb")):
+        own = Path("tutorials", shipped.name)
+        found[shipped.stem[3:]] = own if own.is_file() else shipped
+    return found
+
+
+def copy_to(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Returns the files that it copied, and those that it left because they were there."""
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"{folder} is a file. Name a folder, new or existing.")
+    copied, kept = [], []
+    for source in sorted(path for part in ("tutorials", "jobs") for path in (ROOT / part).rglob("*")):
+        relative = source.relative_to(ROOT)
+        if source.is_dir() or any(part.startswith((".", "__")) for part in relative.parts):
+            continue
+        copy = folder / relative
+        if copy.exists() or copy.is_symlink():
+            kept.append(copy)
+        else:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+            copied.append(copy)
+    # Neither scheduler makes the folder for a job's log.
+    (folder / "logs").mkdir(exist_ok=True)
+    return copied, kept

@@ -1,0 +1,1 @@
+"""Finding out whether JAX can use this machine's GPUs, and why not."""

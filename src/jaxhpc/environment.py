@@ -1,0 +1,61 @@
+"""What a process's environment says of the job that it is in, and how to keep that out of the next job."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from jaxhpc.errors import BadInput
+
+SIMULATE = "JAXHPC_SIMULATE_GPUS"
+OUTPUT = "JAXHPC_OUTPUT"
+_UNDO = "JAXHPC_UNDO"
+
+# What HTCondor and Slurm put in CUDA_VISIBLE_DEVICES to mean "no GPU".
+_NO_GPU = {"", "-1", "10000", "NoDevFiles"}
+
+
+def scheduler_of_job() -> str | None:
+    """The scheduler that started this process; None for one started by hand."""
+    if "_CONDOR_JOB_AD" in os.environ:
+        return "htcondor"
+    return "slurm" if "SLURM_JOB_ID" in os.environ else None
+
+
+def assigned_gpus() -> tuple[str, ...]:
+    """The visible GPUs' names. They are opaque: HTCondor's look like GPU-1a2b3c4d."""
+    names = (name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    return tuple(name for name in names if name not in _NO_GPU)
+
+
+def simulation_wanted() -> bool:
+    value = os.environ.get(SIMULATE, "").strip().lower()
+    if value not in ("", "0", "false", "no", "1", "true", "yes"):
+        raise BadInput(f"{SIMULATE} is {value!r}. Set it to 1 to simulate GPUs, or unset it.")
+    return value in ("1", "true", "yes")
+
+
+def original_environment() -> dict[str, str]:
+    """The environment as it was before node start-up changed it."""
+    environment = dict(os.environ)
+    return _apply(environment, json.loads(environment.pop(_UNDO, "{}")))
+
+
+def changed_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+    """The original environment with `changes` (None unsets), and a note of how to undo them.
+
+    Without the note, a CPU job's JAX_PLATFORMS=cpu would travel into a GPU job submitted from it.
+    """
+    environment = original_environment()
+    undo = json.dumps({name: environment.get(name) for name in changes})
+    return _apply(environment, {**changes, _UNDO: undo})
+
+
+def adopt(environment: Mapping[str, str]) -> None:
+    """Makes `environment` this process's own."""
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment)
+
+
+def _apply(environment: dict[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in {**environment, **changes}.items() if value is not None}

@@ -1,0 +1,70 @@
+"""Reading and writing files that other processes, or other programs, also touch."""
+
+import codecs
+import os
+import secrets
+import time
+from itertools import count
+from pathlib import Path
+
+from jaxhpc.errors import BadInput
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old text or the new, even after a kill or on a full disk."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+        draft.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read_saved_text(path: Path) -> str:
+    """Reads a file as editors and spreadsheets save it: UTF-8, UTF-16 or Windows-1252, any line ending."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in data[:2]:
+        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise BadInput(f"{path} is not a text file. Save it as plain UTF-8 text (from a spreadsheet, as CSV).")
+
+
+def runs_folder() -> Path:
+    return Path(os.environ.get("JAXHPC_RUNS") or "runs").expanduser().absolute()
+
+
+def plain_name(name: str) -> str:
+    """A form of `name` that needs no quoting in a path or a command."""
+    kept = "".join(c if c.isascii() and (c.isalnum() or c in "_-") else "-" for c in name)
+    return kept.strip("-")[:60] or "run"
+
+
+def new_run_folder(name: str) -> Path:
+    """Makes a folder that no other process has, however many start at once."""
+    parent = runs_folder()
+    parent.mkdir(parents=True, exist_ok=True)
+    stem = f"{plain_name(name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    numbers = count(2)
+    folder = parent / stem
+    while True:
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            folder = parent / f"{stem}-{next(numbers)}"
+        else:
+            return folder

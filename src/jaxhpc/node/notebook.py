@@ -1,0 +1,128 @@
+"""Executes a notebook cell by cell, in a kernel of this very interpreter."""
+
+import os
+import re
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import nbformat
+from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
+from jupyter_client.manager import AsyncKernelManager
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+from nbformat import NotebookNode
+
+from jaxhpc.errors import BadInput
+from jaxhpc.node.signals import forwarded
+from jaxhpc.targets import Target
+
+_SAVE_EVERY_SECONDS = 5
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Progress(Protocol):
+    def cell(self, number: int, total: int, source: str) -> None: ...
+    def output(self, text: str) -> None: ...
+
+
+def load_notebook(target: Target, parameters: Mapping[str, str]) -> NotebookNode:
+    """The notebook without old outputs, and with `parameters` in a cell after its defaults."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about missing cell ids, which are added
+            notebook = nbformat.v4.to_notebook(target.notebook)
+            notebook.nbformat_minor = max(notebook.get("nbformat_minor", 0), 5)
+            notebook = nbformat.from_dict(nbformat.validator.normalize(notebook)[1])
+        for cell in notebook.cells:
+            cell.source = "".join(cell.source)
+            if cell.cell_type == "code":
+                cell.outputs, cell.execution_count = [], None
+    except (nbformat.ValidationError, AttributeError, KeyError, TypeError) as error:
+        raise BadInput(
+            f"{target.path} is a damaged notebook ({error}). Save it again from Jupyter."
+        ) from None
+    if (lines := target.assignments(parameters)) and target.parameters_cell is not None:
+        injected = nbformat.v4.new_code_cell("\n".join(lines), metadata={"tags": ["injected-parameters"]})
+        notebook.cells = [
+            c for c in notebook.cells if "injected-parameters" not in c.metadata.get("tags", ())
+        ]
+        defaults = next(i for i, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", ()))
+        notebook.cells.insert(defaults + 1, injected)
+    return notebook  # type: ignore[no-any-return]
+
+
+def execute(
+    notebook: NotebookNode, environment: Mapping[str, str], progress: Progress, save: Callable[[], None]
+) -> str | None:
+    """Fills in the notebook's outputs. Returns why it stopped, or None if it ran to the end."""
+    cells = [(i, c) for i, c in enumerate(notebook.cells) if c.cell_type == "code" and c.source.strip()]
+    where, saved = "The kernel", time.monotonic()
+    with _kernel(notebook, environment, progress) as client:
+        try:
+            for number, (index, cell) in enumerate(cells, 1):
+                where = f"Cell {number} of {len(cells)}"
+                progress.cell(number, len(cells), cell.source)
+                client.execute_cell(cell, index, execution_count=number)
+                if time.monotonic() - saved > _SAVE_EVERY_SECONDS:  # in case the job is killed outright
+                    save()
+                    saved = time.monotonic()
+        except CellExecutionError as error:
+            return f"{where} failed: {error.ename}: {error.evalue}"
+        except DeadKernelError:
+            return f"{where} did not finish: its kernel was stopped, crashed or ran out of memory."
+    return None
+
+
+class _ThisInterpreter(KernelSpecManager):
+    """Whatever kernel the notebook was saved with, it runs in the environment that was checked."""
+
+    def get_kernel_spec(self, kernel_name: str) -> KernelSpec:
+        return KernelSpec(argv=[sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}"])
+
+
+class _Client(NotebookClient):
+    progress: Progress
+
+    def output(self, outs: Any, msg: Any, display_id: Any, cell_index: int) -> NotebookNode | None:
+        output = super().output(outs, msg, display_id, cell_index)
+        if output is None:
+            return None
+        if output.output_type == "stream":
+            self.progress.output(output.text)
+        elif output.output_type == "error":
+            self.progress.output(_COLOURS.sub("", "\n".join(output.traceback)) + "\n")
+        elif output.output_type == "execute_result":
+            self.progress.output(output.data.get("text/plain", "") + "\n")
+        return output
+
+
+@contextmanager
+def _kernel(notebook: NotebookNode, environment: Mapping[str, str], progress: Progress) -> Iterator[_Client]:
+    # Unix sockets in a private folder: on a shared node, TCP ports collide and others can reach them.
+    # A socket's path holds about 100 bytes, which a scheduler's TMPDIR may use up.
+    parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="jaxhpc-", dir=parent) as private:
+        manager = AsyncKernelManager(
+            kernel_spec_manager=_ThisInterpreter(),
+            transport="ipc",
+            ip=f"{private}/kernel",
+            connection_file=f"{private}/kernel.json",
+        )
+        client = _Client(notebook, km=manager, timeout=None, startup_timeout=300, coalesce_streams=True)
+        client.progress = progress
+        client.reset_execution_trackers()
+        # A backend chosen for scripts, such as Agg, would leave the report without its plots.
+        environment = {name: value for name, value in environment.items() if name != "MPLBACKEND"}
+        with client.setup_kernel(env=environment, cwd=str(Path.cwd()), cleanup_kc=True):
+            pid: int = getattr(manager.provisioner, "pid")  # noqa: B009
+            try:
+                with forwarded(lambda number: os.kill(pid, number)):
+                    yield client
+            except KeyboardInterrupt:
+                client.shutdown_kernel = "immediate"
+                raise

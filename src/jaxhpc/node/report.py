@@ -1,0 +1,54 @@
+"""A notebook's report: the executed notebook, a page of it, and an index. The pages load nothing else."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import nbformat
+from nbconvert import HTMLExporter
+from nbformat import NotebookNode
+from pygments.formatters import HtmlFormatter  # type: ignore[import-untyped]
+
+from jaxhpc.files import write_atomically
+from jaxhpc.wording import duration
+
+RECORD = "jaxhpc_run"
+"""The key, in an executed notebook's metadata, that says where and how it ran."""
+
+_templates = jinja2.Environment(loader=jinja2.PackageLoader("jaxhpc.node", "templates"), autoescape=True)
+_templates.filters["duration"] = duration
+
+
+def save_notebook(notebook: NotebookNode, path: Path) -> None:
+    write_atomically(path, nbformat.v4.writes(notebook) + "\n")
+
+
+def write_pages(notebook: NotebookNode, path: Path) -> None:
+    """Writes the page beside the notebook at `path`, and the index of every report in that folder."""
+    quiet = logging.getLogger(__name__)
+    quiet.setLevel(logging.ERROR)  # nbconvert warns of every plot that has no alternative text
+    body, _ = HTMLExporter(template_name="basic", log=quiet).from_notebook_node(notebook)
+    page = _templates.get_template("notebook.html").render(
+        run=notebook.metadata[RECORD], body=body, code_style=HtmlFormatter().get_style_defs(".highlight")
+    )
+    write_atomically(path.with_suffix(".html"), page)
+    runs = {other.stem: run for other in sorted(path.parent.glob("*.ipynb")) if (run := _record(other))}
+    write_atomically(path.parent / "index.html", _templates.get_template("index.html").render(runs=runs))
+
+
+def title_of(notebook: NotebookNode, fallback: str) -> str:
+    lines = (
+        line for cell in notebook.cells if cell.cell_type == "markdown" for line in cell.source.splitlines()
+    )
+    return next((line[2:].replace("`", "").strip() for line in lines if line.startswith("# ")), fallback)
+
+
+def _record(path: Path) -> Any:
+    try:
+        return (
+            json.loads(path.read_bytes())["metadata"][RECORD] if path.with_suffix(".html").exists() else None
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return None  # someone else's notebook

@@ -1,0 +1,1 @@
+"""Measuring JAX programs. Nothing here knows of jobs."""

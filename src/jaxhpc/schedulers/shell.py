@@ -1,0 +1,50 @@
+"""Bash, as every scheduler's job file needs it."""
+
+import re
+import shlex
+from collections.abc import Iterable
+
+from jaxhpc.errors import BadInput
+from jaxhpc.schedulers.job import Job
+
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+
+
+def one_line(text: str, what: str) -> str:
+    """Refuses text that would break out of its line in a job file."""
+    if found := _CONTROL.search(text):
+        raise BadInput(f"{what} holds {found.group()!r}, which a job file cannot carry: {text!r}. Remove it.")
+    return text
+
+
+def quote(word: str) -> str:
+    """One word for Bash, on one line, and free of what HTCondor cannot carry."""
+    if not (_CONTROL.search(word) or "$$" in word or "$(dollar" in word.lower()):
+        return shlex.quote(word)
+    data = word.encode(errors="surrogateescape")
+    return (
+        "$'"
+        + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "\\'$" else f"\\x{b:02x}" for b in data)
+        + "'"
+    )
+
+
+def join(words: Iterable[str]) -> str:
+    return " ".join(map(quote, words))
+
+
+def setup_lines(lines: Iterable[str]) -> list[str]:
+    """A set-up line that fails ends the job. `set -e` would trip inside `module` and `conda activate`."""
+    return [
+        f"eval {quote(line)} || {{ echo {quote(f'jaxhpc: this set-up line failed: {line}')} >&2; exit 1; }}"
+        for line in lines
+    ]
+
+
+def command(job: Job) -> list[str]:
+    return [*job.site.prefix, job.site.python or job.python or "python", *job.arguments]
+
+
+def comment_lines(job: Job) -> list[str]:
+    # HTCondor would join the next line to one that ends in a backslash.
+    return ["# " + _CONTROL.sub(" ", line).rstrip("\\ ") for line in job.comments]

@@ -1,0 +1,88 @@
+"""Writes a job as a Slurm batch script."""
+
+import re
+
+from jaxhpc.errors import BadInput
+from jaxhpc.schedulers import shell
+from jaxhpc.schedulers.job import Job, Pattern, Request, Site, Slot
+
+Directives = dict[str, object]
+
+
+def render(job: Job) -> str:
+    request = job.request
+    directives = {
+        "job-name": job.name,
+        **resource_directives(request, job.site),
+        "chdir": job.folder,
+        "output": log_path(job.output),
+        "open-mode": "append",
+    }
+    command = shell.command(job)
+    if request.spans_nodes:
+        # srun does not inherit --cpus-per-task in every version.
+        cores = [f"--cpus-per-task={request.cpus}"] if request.cpus else []
+        command = ["srun", "--kill-on-bad-exit=1", *cores, f"--output={log_path(job.output, '%t')}", *command]
+    lines = ["#!/bin/bash", *shell.comment_lines(job), ""]
+    lines += [directive(name, value) for name, value in with_site_rules(directives, job.site).items()]
+    lines += ["", *shell.setup_lines(job.site.setup)]
+    if not (job.python or job.site.python):
+        lines.append("# Python comes from the environment that is active when you submit.")
+    return "\n".join([*lines, f"exec {shell.join(command)}", ""])
+
+
+def resource_directives(request: Request, site: Site) -> Directives:
+    constraints = [site.requirements, site.gpu_requirements if request.gpus else None]
+    directives: Directives = {
+        "partition": site.partition,
+        "account": site.account,
+        "qos": site.qos,
+        "constraint": "&".join(filter(None, constraints)) or None,
+        "nodes": request.nodes,
+        "ntasks-per-node": 1,
+    }
+    if request.gpus:
+        form = site.gpu_request or "gpus-per-node"
+        count = request.gpus * (request.nodes or 1) if form == "gpus" else request.gpus
+        directives[form] = f"gpu:{count}" if form == "gres" else count
+    return directives | {
+        "cpus-per-task": request.cpus,
+        "mem": request.memory,
+        "time": _clock(request.seconds),
+    }
+
+
+def with_site_rules(directives: Directives, site: Site) -> Directives:
+    dropped = {_option(name) for name in site.drop}
+    kept = {name: value for name, value in directives.items() if name not in dropped}
+    merged = kept | {_option(name): value for name, value in site.add.items()}
+    return {name: value for name, value in merged.items() if value is not None and value is not False}
+
+
+def directive(name: str, value: object) -> str:
+    if value is True:
+        return f"#SBATCH --{name}"
+    text = shell.one_line(str(value), f"The value of --{name}")
+    # sbatch reads these lines itself: it expands nothing, and a backslash escapes even inside quotes.
+    if not re.fullmatch(r"[\w./:=,+@%-]+", text, re.ASCII):
+        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    return f"#SBATCH --{name}={text}"
+
+
+def log_path(pattern: Pattern, node: str = "0") -> str:
+    slots = {Slot.JOB: "%A" if Slot.INDEX in pattern else "%j", Slot.INDEX: "%a", Slot.NODE: node}
+    path = "".join(slots[part] if isinstance(part, Slot) else part.replace("%", "%%") for part in pattern)
+    if "\\" in path:
+        raise BadInput(f"Slurm cannot write a log to a path with a backslash: {path}. Use another folder.")
+    return path
+
+
+def _option(name: str) -> str:
+    return name.lstrip("-").replace("_", "-")
+
+
+def _clock(seconds: int | None) -> str | None:
+    if seconds is None:
+        return None
+    days, rest = divmod(seconds, 86400)
+    return f"{f'{days}-' if days else ''}{rest // 3600:02}:{rest % 3600 // 60:02}:{rest % 60:02}"

@@ -1,0 +1,46 @@
+"""A job file that stands alone: it names no path of the machine that it was written on."""
+
+from collections.abc import Mapping, Sequence
+
+from jaxhpc.files import plain_name
+from jaxhpc.schedulers import scheduler_named
+from jaxhpc.schedulers.job import Job, Request, Site, Slot
+from jaxhpc.targets import Target
+
+LOGS = "logs"
+
+
+def standalone_job_file(
+    word: str,
+    target: Target,
+    request: Request,
+    site: Site,
+    name: str,
+    parameters: Mapping[str, str],
+    arguments: Sequence[str],
+) -> str:
+    """`word` is the target as it was typed."""
+    target.check(parameters, arguments)
+    command = ["-m", "jaxhpc", "run", f"./{word}" if word.startswith("-") else word]
+    if request.gpus is not None:
+        command += ["--gpus", str(request.gpus)]
+    for parameter, value in parameters.items():
+        command += ["--set", f"{parameter}={value}"]
+    if arguments:
+        command += ["--", *arguments]
+    scheduler = scheduler_named(site.scheduler)
+    log: list[str | Slot] = [f"{LOGS}/{plain_name(name)}-", Slot.JOB]
+    job = Job(
+        name=name,
+        arguments=command,
+        request=request,
+        site=site,
+        output=[*log, "-", Slot.NODE, ".log"] if request.spans_nodes else [*log, ".log"],
+        events=[*log, ".events"],
+        comments=[
+            f"Runs {word} on the {site.name} site. What it makes lands under runs/.",
+            f"Activate your environment, go to the folder with {LOGS}/ in it, and: {scheduler.SUBMIT} FILE",
+        ],
+        min_capability=site.cuda13_capability,
+    )
+    return scheduler.render(job)

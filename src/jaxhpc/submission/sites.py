@@ -1,0 +1,149 @@
+"""Site profiles: finding one, and reading it."""
+
+import os
+import re
+import shlex
+import shutil
+import tomllib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxhpc import schedulers
+from jaxhpc.errors import BadInput, suggest
+from jaxhpc.files import read_saved_text
+from jaxhpc.schedulers.job import Site
+from jaxhpc.submission.request import read_request
+
+_PROFILES = Path(__file__).parent / "profiles"
+BUILT_IN = ("local", "htcondor", "slurm", "orangegrid")
+PROJECT_PROFILE = "jaxhpc.toml"
+_GPU_REQUESTS = {
+    "htcondor": ("request_gpus", "+request_gpus"),
+    "slurm": ("gpus-per-node", "gres", "gpus"),
+}
+
+
+def find_site(choice: str | os.PathLike[str] | None) -> Site:
+    """With no choice: JAXHPC_SITE, then ./jaxhpc.toml, then whichever scheduler is on PATH."""
+    name = os.fspath(choice or os.environ.get("JAXHPC_SITE") or _detect())
+    if name.lower() in BUILT_IN:
+        return _load(_PROFILES / f"{name.lower()}.toml")
+    path = Path(name).expanduser()
+    if path.suffix.lower() != ".toml" and not path.is_file():
+        raise BadInput(f"{name!r} is neither a built-in site nor a .toml file. {suggest(name, BUILT_IN)}")
+    return _load(path)
+
+
+def _detect() -> str:
+    if Path(PROJECT_PROFILE).is_file():
+        return PROJECT_PROFILE
+    # Slurm comes first, as in submitit: a Slurm site may carry HTCondor's tools only to reach a grid.
+    if shutil.which("sbatch"):
+        return "slurm"
+    return "htcondor" if shutil.which("condor_submit") else "local"
+
+
+def _load(path: Path) -> Site:
+    try:
+        table = tomllib.loads(read_saved_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(
+            f'{path} is not valid TOML: {error}. Text needs plain double quotes, as in partition = "gpu".'
+        ) from None
+    fields = {}
+    for key, value in table.items():
+        if key not in _READERS:
+            raise BadInput(f"{path}: {key!r} is not a site setting. {suggest(key, _READERS)}")
+        fields[key] = _READERS[key](value, f"{path}: {key}")
+    base = fields.pop("base", None) or fields.get("scheduler")
+    if base is None:
+        raise BadInput(
+            f'{path} names no scheduler. Add scheduler = "slurm", "htcondor" or "local" at the top.'
+        )
+    if path.parent == _PROFILES:
+        return Site(name=path.stem, **fields)
+    built_in = find_site(base)
+    if fields.get("scheduler", built_in.scheduler) != built_in.scheduler:
+        raise BadInput(
+            f"{path}: the base {base!r} does not use the scheduler {fields['scheduler']!r}. Keep one."
+        )
+    site = replace(built_in, name=path.stem, **fields)
+    _check_scheduler_rules(site, path)
+    return site
+
+
+def _check_scheduler_rules(site: Site, path: Path) -> None:
+    if site.scheduler in _GPU_REQUESTS:
+        _one_of(*_GPU_REQUESTS[site.scheduler])(site.gpu_request, f"{path}: gpu_request")
+    if site.scheduler == "htcondor" and (site.partition or site.qos):
+        raise BadInput(f"{path}: HTCondor has no partition or qos. Choose machines with 'requirements'.")
+    # In TOML every line after [add] belongs to that table, so a setting written there is easily lost.
+    for name in site.add.keys() & (_READERS.keys() - {"partition", "account", "qos", "requirements"}):
+        raise BadInput(
+            f"{path}: {name!r} is a site setting, but stands under [add]. Move it above that line."
+        )
+
+
+def _text(value: object, what: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise BadInput(f"{what} must be text in double quotes, not {value!r}.")
+    return str(value).strip()
+
+
+def _texts(value: object, what: str) -> tuple[str, ...]:
+    return tuple(_text(item, what) for item in (value if isinstance(value, list) else [value]))
+
+
+def _words(value: object, what: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(value)) if isinstance(value, str) else _texts(value, what)
+    except ValueError as error:
+        raise BadInput(f"{what} cannot be split into words: {error}. Write it as a list.") from None
+
+
+def _number(value: object, what: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise BadInput(f"{what} must be a number without quotes, not {value!r}.")
+    return float(value)
+
+
+def _one_of(*choices: str) -> Callable[[object, str], str]:
+    def read(value: object, what: str) -> str:
+        if (text := _text(value, what).lower()) not in choices:
+            raise BadInput(f"{what} cannot be {value!r}. {suggest(text, choices)}")
+        return text
+
+    return read
+
+
+def _directives(value: object, what: str) -> dict[str, str | bool]:
+    if not isinstance(value, dict):
+        raise BadInput(f'{what} must be a table: a line [add], then lines like mail-type = "FAIL".')
+    for name in value:
+        if not re.fullmatch(r"(\+|--)?[A-Za-z][\w.-]*", name):
+            raise BadInput(
+                f"{what}: {name!r} cannot name a directive. Write the name left of '=', the value right."
+            )
+    return {name: v if isinstance(v, bool) else _text(v, f"{what}.{name}") for name, v in value.items()}
+
+
+_READERS: dict[str, Callable[[object, str], Any]] = {
+    "base": _one_of(*BUILT_IN),
+    "scheduler": _one_of(*schedulers.NAMES),
+    "partition": _text,
+    "account": _text,
+    "qos": _text,
+    "gpu_request": lambda value, what: _text(value, what).lower().lstrip("-"),
+    "gpu_attributes": _one_of("nested", "flat"),
+    "cuda13_capability": _number,
+    "requirements": _text,
+    "gpu_requirements": _text,
+    "setup": _texts,
+    "python": lambda value, what: os.path.expanduser(_text(value, what)),  # noqa: PTH111
+    "prefix": _words,
+    "add": _directives,
+    "drop": _texts,
+    "defaults": read_request,
+}

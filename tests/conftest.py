@@ -1,0 +1,113 @@
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from support import ROOT, run, unavailable
+
+# Each private cluster: its scheduler, extra configuration, and whether Slurm keeps accounts.
+CLUSTERS = {
+    "htcondor": ("htcondor", "use POLICY : HOLD_IF_MEMORY_EXCEEDED", True),
+    "orangegrid": (
+        "htcondor",
+        "CUDADriverVersion = 12.4\nCUDACapability = 8.0\nSTARTD_ATTRS = CUDADriverVersion CUDACapability\n"
+        "DedicatedScheduler =\nSUBMIT_ALLOW_GETENV = false",
+        True,
+    ),
+    "slurm": ("slurm", "", True),
+    "slurm-no-accounting": ("slurm", "MaxArraySize=4\nMinJobAge=2", False),
+}
+SOFTWARE = Path(f"/tmp/jaxhpc-{os.getuid()}-software")
+
+try:
+    from hypothesis import settings
+except ImportError:  # the GPU-marked tests need only pytest
+    pass
+else:
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_start(tmp_path, monkeypatch):
+    """Each test runs by hand, in an empty folder, in an active environment, with no scheduler on PATH."""
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):
+        for name in list(os.environ):
+            if name.startswith(("JAXHPC_", "JAX_", "XLA_", "SLURM_", "_CONDOR_", "CONDOR_", "CONDA_")):
+                del os.environ[name]
+        folders = [
+            f for f in os.get_exec_path() if os.access(f, os.X_OK) and not Path(f, "as-pool-user").exists()
+        ]
+        os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *folders])
+        os.environ["VIRTUAL_ENV"] = sys.prefix
+        yield
+
+
+@contextmanager
+def _practice_cluster(name):
+    scheduler, extra, accounting = CLUSTERS[name]
+    script = ROOT / "scripts/practice_cluster.sh"
+    with tempfile.TemporaryDirectory(prefix="jx", dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        Path(folder, "extra").write_text(extra + "\n")
+        settings = {
+            "JAXHPC_PRACTICE_DIR": folder,
+            "JAXHPC_PRACTICE_SOFTWARE": str(SOFTWARE),
+            "JAXHPC_PRACTICE_CONFIG": f"{folder}/extra",
+            "JAXHPC_PRACTICE_ACCOUNTING": str(int(accounting)),
+        }
+        with SOFTWARE.with_suffix(".lock").open("w") as lock:  # parallel workers share downloads and ports
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            started = run(script, "start", scheduler, env=settings, status=None)
+        if started.returncode:
+            unavailable(f"{scheduler} could not be started: {started.stderr[-1000:]}")
+        try:
+            yield [line.removeprefix("export ").split("=", 1) for line in started.stdout.splitlines()]
+        finally:
+            run(script, "stop", scheduler, env=settings)
+
+
+@pytest.fixture(scope="session")
+def _clusters():
+    with ExitStack() as stack:
+        yield stack, {}
+
+
+@pytest.fixture
+def use_cluster(_clusters, clean_start):
+    """Puts a real private cluster on PATH, starting it if need be, and returns its site's name."""
+    stack, exports = _clusters
+
+    def use(name):
+        if name == "local":
+            os.environ["JAXHPC_SIMULATE_GPUS"] = "1"
+            return name
+        if os.getuid() == 0:
+            unavailable("HTCondor runs no job as root; scripts/test.sh tests as another user")
+        if name not in exports:
+            exports[name] = stack.enter_context(_practice_cluster(name))
+        for variable, value in exports[name]:
+            os.environ[variable] = value.replace('"$PATH"', os.environ["PATH"])
+        return name.partition("-")[0]
+
+    return use
+
+
+@pytest.fixture
+def page():
+    """A page in a real Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if not chromium:
+        unavailable("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield browser.new_page()
+        browser.close()

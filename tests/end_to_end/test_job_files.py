@@ -1,0 +1,111 @@
+"""The committed job files and launchers, on real schedulers."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from support import AWKWARD, TUTORIALS, jaxhpc, record_of, run, write
+
+pytestmark = pytest.mark.cluster
+SITES = ["htcondor", "orangegrid", "slurm"]
+
+
+@pytest.fixture(autouse=True)
+def project(clean_start):
+    jaxhpc("init", "my project")
+    os.chdir("my project")
+
+
+def submit_and_wait(path):
+    """Returns the job's log, and whether the scheduler saw it succeed."""
+    if str(path).endswith(".sbatch"):
+        succeeded = run("sbatch", "--wait", path, status=None).returncode == 0
+    else:
+        run("condor_submit", path)
+        (events,) = Path("logs").glob("*.events")
+        run("condor_wait", "-wait", "280", events)
+        succeeded = "(return value 0)" in events.read_text()
+    (log,) = Path("logs").glob("*.log")
+    return log.read_text(), succeeded
+
+
+def job_file(site, name):
+    (path,) = Path("jobs", site).glob(f"{name}.*")
+    return path
+
+
+@pytest.mark.tutorial
+@pytest.mark.parametrize("name", TUTORIALS)
+@pytest.mark.parametrize("site", SITES)
+def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, site, name):
+    use_cluster(site)
+    log, succeeded = submit_and_wait(job_file(site, name))
+    assert succeeded, log
+    (report,) = Path("runs").glob(f"{name}-*/{TUTORIALS[name].name}")
+    record = record_of(report)
+    assert record["error"] is None and record["simulated"] and report.with_suffix(".html").exists()
+    # HTCondor may reuse a slot that has more.
+    assert len(record["assigned"]) >= json.loads(report.read_text())["metadata"]["jaxhpc"]["gpus"]
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_without_simulation_the_job_fails_and_says_why(use_cluster, site):
+    use_cluster(site)
+    del os.environ["JAXHPC_SIMULATE_GPUS"]
+    log, succeeded = submit_and_wait(job_file(site, "meshes"))
+    assert not succeeded and "Asked for 2 GPUs, but JAX sees none" in log
+    assert not list(Path("runs").iterdir())
+
+
+def test_htcondor_refuses_at_once_when_no_environment_is_active(use_cluster):
+    use_cluster("htcondor")
+    done = run("condor_submit", "jobs/htcondor/jit.sub", env={"VIRTUAL_ENV": None}, status=1)
+    assert "Activate the environment" in done.stderr
+    conda = {"VIRTUAL_ENV": None, "CONDA_PREFIX": "/my envs/jax"}
+    dry_run = run("condor_submit", "-dry-run", "-", "jobs/htcondor/jit.sub", env=conda)
+    assert 'Cmd="/my envs/jax/bin/python"' in dry_run.stdout
+
+
+@pytest.mark.parametrize("more", [[], ["a\nb", "$$", "$(DOLLAR)"]])
+@pytest.mark.parametrize(("site", "path"), [("htcondor", "job.sub"), ("slurm", "job.sbatch")])
+def test_a_job_file_keeps_text_as_text(use_cluster, site, path, more):
+    use_cluster(site)
+    write("s.py", "import json, sys; print(json.dumps(sys.argv[1:]))")
+    write(path, jaxhpc("jobfile", "s.py", "--name", 'a "b" #$(c) 5%', "--", *AWKWARD, *more).stdout)
+    log, succeeded = submit_and_wait(path)
+    assert succeeded and json.loads(log.splitlines()[-1]) == [*AWKWARD, *more]
+
+
+@pytest.mark.parametrize("site", ["local", "slurm"])
+def test_the_submitit_launcher_runs_a_tutorial(use_cluster, site):
+    use_cluster(site)
+    done = run(sys.executable, "jobs/submitit/tutorial.py", "meshes")
+    assert f" to {site};" in done.stdout
+    assert "2 simulated GPUs" in Path(re.search("Report: (.*)", done.stdout)[1]).read_text()
+
+
+@pytest.mark.parametrize("site", ["htcondor", "slurm"])
+def test_a_practice_cluster_listens_on_loopback_only(use_cluster, site):
+    use_cluster(site)
+    sockets = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in Path("/proc/net", name).read_text().splitlines()[1:]
+    ]
+    setting = os.environ["CONDOR_CONFIG" if site == "htcondor" else "SLURM_CONF"].encode()
+    inodes = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if setting in (process / "environ").read_bytes():
+                inodes |= {str(link.readlink()) for link in (process / "fd").iterdir()}
+        except OSError:
+            continue
+    listening = {
+        fields[1].split(":")[0]
+        for fields in sockets
+        if fields[3] == "0A" and f"socket:[{fields[9]}]" in inodes
+    }
+    assert listening and all(len(address) == 8 and address.endswith("7F") for address in listening)

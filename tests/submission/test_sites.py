@@ -1,0 +1,85 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import jaxhpc, write
+
+from jaxhpc.errors import BadInput
+from jaxhpc.submission.sites import find_site
+
+LAB = """\
+scheduler = "slurm"
+partition = "gpu"
+account = 1234
+gpu_request = "gres"
+setup = ["module load cuda"]
+prefix = "apptainer exec --nv 'my image.sif'"
+drop = ["--mem"]
+
+[add]
+mail-type = "FAIL"
+exclusive = true
+
+[defaults]
+time = "2h"
+"""
+
+
+def test_a_profile_shapes_the_job_file():
+    write("lab.toml", LAB)
+    write("s.py", "")
+    text = jaxhpc("jobfile", "s.py", "--site", "lab.toml", "--gpus", "2").stdout
+    for option in [
+        "partition=gpu",
+        "account=1234",
+        "gres=gpu:2",
+        "mail-type=FAIL",
+        "exclusive",
+        "time=02:00:00",
+    ]:
+        assert f"#SBATCH --{option}\n" in text
+    assert "--mem" not in text and "eval 'module load cuda' ||" in text
+    assert "exec apptainer exec --nv 'my image.sif' python -m jaxhpc run s.py --gpus 2" in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_profile_saved_on_windows_reads_the_same(encoding):
+    clean = find_site(write("lab.toml", "# é\n" + LAB))
+    Path("lab.toml").write_bytes(("# é\n" + LAB).replace("\n", "\r\n").encode(encoding))
+    assert find_site("lab.toml") == clean
+
+
+def test_a_profile_builds_on_a_built_in_site():
+    site = find_site(write("lab.toml", 'base = "orangegrid"\naccount = "physics"'))
+    assert (site.scheduler, site.gpu_request, site.account) == ("htcondor", "+request_gpus", "physics")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('scheduler = "slurm"\npartiton = "a"', "Did you mean 'partition'"),
+        ('scheduler = "slrum"', "Did you mean 'slurm'"),
+        ('partition = "a"', "names no scheduler"),
+        ("scheduler = slurm", "line 1"),
+        ('scheduler = "slurm"\ngpu_request = "request_gpus"', "gpu_request cannot be"),
+        ('scheduler = "htcondor"\npartition = "a"', "no partition"),
+        ('scheduler = "slurm"\n[defaults]\nmem = 8', "no unit"),
+        ('scheduler = "slurm"\n[add]\nsetup = "x"', "Move it above"),
+        ('scheduler = "slurm"\nsetup = true', "must be text"),
+    ],
+)
+def test_a_wrong_profile_names_its_cause(text, message):
+    with pytest.raises(BadInput, match=message):
+        find_site(write("lab.toml", text))
+
+
+def test_the_site_is_detected(tmp_path):
+    os.environ["PATH"] = str(tmp_path)
+    assert find_site(None).name == "local"
+    for tool, site in [("condor_submit", "htcondor"), ("sbatch", "slurm")]:
+        write(tool, "").chmod(0o755)
+        assert find_site(None).name == site
+    write("jaxhpc.toml", LAB)
+    assert find_site(None).partition == "gpu"
+    os.environ["JAXHPC_SITE"] = "orangegrid"
+    assert find_site(None).name == "orangegrid"

@@ -1,0 +1,85 @@
+"""Helpers that the tests share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+TUTORIALS = {path.stem[3:]: path for path in sorted((ROOT / "tutorials").glob("*.ipynb"))}
+CORE = ["install", "jit", "offloading", "meshes"]
+AWKWARD = [
+    "two words",
+    "it's",
+    'say "hi"',
+    "$(x) $HOME $ENV(HOME) `id`",
+    "#1; 50%j",
+    "back\\slash\\",
+    "é 日本",
+    "",
+    "--flag=a,b",
+]
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def run(*command, env=None, status=0, timeout=300, **options):
+    """Runs a command with `env` laid over the environment, and checks its exit status."""
+    environment = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    done = subprocess.run(
+        list(map(str, command)), env=environment, capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert status is None or done.returncode == status, (
+        f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+    )
+    return done
+
+
+def jaxhpc(*arguments, **options):
+    done = run(sys.executable, "-m", "jaxhpc", *arguments, **options)
+    assert 'jaxhpc/cli/__init__.py", line' not in done.stderr, done.stderr
+    return done
+
+
+def python(code, **options):
+    return run(sys.executable, "-c", code, **options)
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.2)
+    return value
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def write_notebook(path, *sources, parameters=None, **metadata):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
+    if parameters:
+        cells.insert(0, nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]}))
+    return write(path, nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata=metadata)))
+
+
+def record_of(notebook):
+    return json.loads(Path(notebook).read_text())["metadata"]["jaxhpc_run"]
+
+
+def process_exists(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
