@@ -53,10 +53,10 @@ def run(
     asked, parameters = read_request({"gpus": gpus}), parse_settings(settings or ())
     arguments = options.script_arguments(context)
     counts = [asked.over(declared_request(target)).gpus for target in targets]
-    notebooks = [target.path.name for target in targets if target.is_notebook]
+    notebooks = [target.path.stem for target in targets if target.is_notebook]
     for target in targets:
         target.check(parameters, arguments)
-        if notebooks.count(target.path.name) > 1:
+        if notebooks.count(target.path.stem) > 1:
             raise BadInput(
                 f"Two notebooks are named {target.path.name}, so their reports would clash. Run each alone."
             )
@@ -67,7 +67,7 @@ def run(
         for target, count in zip(targets, counts, strict=True):
             try:
                 with cell_progress() if target.is_notebook else nullcontext(LogProgress()) as progress:
-                    ending = run_work(Work(target, count, folder, parameters, arguments), progress)
+                    ending = run_work(Work(target, count, folder, parameters, arguments, notebooks), progress)
             except BadInput:
                 raise
             except JaxhpcError as error:  # the other targets may need fewer GPUs

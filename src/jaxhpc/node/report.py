@@ -2,6 +2,9 @@
 
 import json
 import logging
+import re
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,7 @@ from jaxhpc.wording import duration
 RECORD = "jaxhpc_run"
 """The key, in an executed notebook's metadata, that says where and how it ran."""
 
+_NOTEBOOK_LINK = re.compile(r'<a href="([\w.-]+)\.ipynb">(.*?)</a>')
 _templates = jinja2.Environment(loader=jinja2.PackageLoader("jaxhpc.node", "templates"), autoescape=True)
 _templates.filters["duration"] = duration
 
@@ -25,13 +29,23 @@ def save_notebook(notebook: NotebookNode, path: Path) -> None:
     write_atomically(path, nbformat.v4.writes(notebook) + "\n")
 
 
-def write_pages(notebook: NotebookNode, path: Path) -> None:
-    """Writes the page beside the notebook at `path`, and the index of every report in that folder."""
+def write_pages(notebook: NotebookNode, path: Path, series: Sequence[str]) -> None:
+    """Writes the page beside the notebook at `path`, and the index of every report in that folder.
+
+    `series` holds the stems of the notebooks that are run together, in order.
+    """
     quiet = logging.getLogger(__name__)
     quiet.setLevel(logging.ERROR)  # nbconvert warns of every plot that has no alternative text
     body, _ = HTMLExporter(template_name="basic", log=quiet).from_notebook_node(notebook)
+    # A link to another notebook leads to its page, if it will have one.
+    body = _NOTEBOOK_LINK.sub(lambda m: f'<a href="{m[1]}.html">{m[2]}</a>' if m[1] in series else m[2], body)
+    following = dict(pairwise(series))
     page = _templates.get_template("notebook.html").render(
-        run=notebook.metadata[RECORD], body=body, code_style=HtmlFormatter().get_style_defs(".highlight")
+        run=notebook.metadata[RECORD],
+        body=body,
+        code_style=HtmlFormatter().get_style_defs(".highlight"),
+        previous=next((stem for stem in following if following[stem] == path.stem), None),
+        following=following.get(path.stem),
     )
     write_atomically(path.with_suffix(".html"), page)
     runs = {other.stem: run for other in sorted(path.parent.glob("*.ipynb")) if (run := _record(other))}

@@ -24,6 +24,8 @@ class Work:
     output: Path
     parameters: Mapping[str, str] = field(default_factory=dict)
     arguments: Sequence[str] = ()
+    series: Sequence[str] = ()
+    """The stems of the notebooks whose reports link to each other."""
 
 
 @dataclass(frozen=True)
@@ -89,5 +91,5 @@ def _run_notebook(work: Work, node: Node, environment: dict[str, str], progress:
     finally:
         record["seconds"] = time.monotonic() - start
         report.save_notebook(notebook, copy)
-        report.write_pages(notebook, copy)
+        report.write_pages(notebook, copy, work.series)
     return error
