@@ -86,4 +86,5 @@ if (($# > 0)); then
 fi
 make_environment oldest 3.11
 run_pytest oldest --numprocesses 2 -m 'oldest_too'
-run_pytest newest --numprocesses 2 --durations 15
+run_pytest newest --durations 0 -m alone
+run_pytest newest --numprocesses 3 --durations 10 -m 'not (slow or alone)'

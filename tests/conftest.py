@@ -46,6 +46,7 @@ def clean_start(tmp_path, monkeypatch):
         ]
         os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *folders])
         os.environ["VIRTUAL_ENV"] = sys.prefix
+        os.environ["JAXHPC_LOCAL_QUEUE"] = f"test-{os.getpid()}"
         yield
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -83,3 +84,37 @@ def process_exists(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def evict(site, job_id):
+    if site == "htcondor":
+        run("condor_vacate_job", job_id.replace("_", "."))
+    else:  # by real preemption, from a higher partition
+        run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+
+def hold(site, job_id):
+    run(
+        *(
+            ["condor_hold", job_id.replace("_", ".")]
+            if site == "htcondor"
+            else ["scontrol", "requeuehold", job_id]
+        )
+    )
+
+
+def queued(site):
+    return run(
+        *(["condor_q", "-af", "ClusterId"] if site == "htcondor" else ["squeue", "-h", "-o", "%i"])
+    ).stdout.split()
+
+
+def spy_on(*tools):
+    """Puts wrappers first on PATH that log each call of the real tools. Returns a function that reads the log."""
+    log = write("spies/calls", "").absolute()
+    for tool in tools:
+        write(f"spies/{tool}", f'#!/bin/sh\necho {tool} >>"{log}"\nexec {shutil.which(tool)} "$@"\n').chmod(
+            0o755
+        )
+    os.environ["PATH"] = f"{log.parent}:{os.environ['PATH']}"
+    return lambda: log.read_text().split()

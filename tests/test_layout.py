@@ -11,7 +11,7 @@ MAY_IMPORT = {
     "cli": {"submission", "schedulers", "node", "doctor"},
     "submission": {"schedulers", "doctor"},
     "schedulers": set(),
-    "node": {"doctor"},
+    "node": {"doctor", "schedulers"},
     "doctor": set(),
     "perf": set(),
 }

@@ -9,6 +9,7 @@ JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch"}
 
 
 @pytest.mark.tutorial
+@pytest.mark.alone
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.oldest_too] * (name in CORE)) for name in TUTORIALS]
 )

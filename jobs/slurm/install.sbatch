@@ -4,11 +4,11 @@
 
 #SBATCH --job-name=install
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1
 #SBATCH --cpus-per-task=2
 #SBATCH --mem=8G
 #SBATCH --time=00:15:00
+#SBATCH --ntasks-per-node=1
 #SBATCH --output=logs/install-%j.log
 #SBATCH --open-mode=append
 

@@ -4,11 +4,11 @@
 
 #SBATCH --job-name=jit
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=1
 #SBATCH --cpus-per-task=2
 #SBATCH --mem=8G
 #SBATCH --time=00:30:00
+#SBATCH --ntasks-per-node=1
 #SBATCH --output=logs/jit-%j.log
 #SBATCH --open-mode=append
 

@@ -4,11 +4,11 @@
 
 #SBATCH --job-name=meshes
 #SBATCH --nodes=1
-#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=2
 #SBATCH --cpus-per-task=2
 #SBATCH --mem=16G
 #SBATCH --time=00:30:00
+#SBATCH --ntasks-per-node=1
 #SBATCH --output=logs/meshes-%j.log
 #SBATCH --open-mode=append
 

@@ -1,4 +1,4 @@
-"""Runs a tutorial through submitit: on the cluster if there is one, or else on this machine.
+"""Runs a tutorial through submitit: on HTCondor or Slurm, or else on this machine.
 
 From the folder that holds tutorials/:  python jobs/submitit/tutorial.py meshes
 """

@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from jaxhpc.errors import JaxhpcError
     from jaxhpc.node.initialize import initialize
     from jaxhpc.perf.timing import measure
+    from jaxhpc.submission.functions.executor import executor
 
-__all__ = ["JaxhpcError", "initialize", "measure"]
+__all__ = ["JaxhpcError", "executor", "initialize", "measure"]
 
 # Loaded on first use, so that login-node commands start quickly and never import JAX.
 _MODULES = {
     "JaxhpcError": "errors",
+    "executor": "submission.functions.executor",
     "initialize": "node.initialize",
     "measure": "perf.timing",
 }

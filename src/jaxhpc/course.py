@@ -26,7 +26,7 @@ def copy_to(folder: Path) -> tuple[list[Path], list[Path]]:
     copied, kept = [], []
     for source in sorted(path for part in ("tutorials", "jobs") for path in (ROOT / part).rglob("*")):
         relative = source.relative_to(ROOT)
-        if source.is_dir() or any(part.startswith((".", "__")) for part in relative.parts):
+        if source.is_dir() or any(part.startswith((".", "__")) or part == "runs" for part in relative.parts):
             continue
         copy = folder / relative
         if copy.exists() or copy.is_symlink():

@@ -2,13 +2,22 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 
 from jaxhpc.errors import BadInput
 
 SIMULATE = "JAXHPC_SIMULATE_GPUS"
 OUTPUT = "JAXHPC_OUTPUT"
+LOCAL_PLACE = "JAXHPC_LOCAL_PLACE"
 _UNDO = "JAXHPC_UNDO"
+
+# A job's own variables. Inherited by a job submitted from it, they would pass for that job's.
+_OF_THIS_JOB = re.compile(
+    r"SLURM_(?!CONF|JWT|CLUSTERS$).*|SLURMD_.*|SRUN_DEBUG|PMIX?_.*|SUBMITIT_(EXECUTOR|FOLDER|LOCAL_.*|HTCONDOR_.*)"
+    r"|_CONDOR_(JOB_.*|MACHINE_AD|SCRATCH_DIR|SLOT.*|PROCNO|NPROCS|ANCESTOR_.*|CHIRP_CONFIG|REMOTE_SPOOL_DIR|Assigned.*)"
+    rf"|BATCH_SYSTEM|(CUDA|NVIDIA|ROCR)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|TMPDIR|TMP|TEMP|{LOCAL_PLACE}"
+)
 
 # What HTCondor and Slurm put in CUDA_VISIBLE_DEVICES to mean "no GPU".
 _NO_GPU = {"", "-1", "10000", "NoDevFiles"}
@@ -16,6 +25,8 @@ _NO_GPU = {"", "-1", "10000", "NoDevFiles"}
 
 def scheduler_of_job() -> str | None:
     """The scheduler that started this process; None for one started by hand."""
+    if LOCAL_PLACE in os.environ:
+        return "local"
     if "_CONDOR_JOB_AD" in os.environ:
         return "htcondor"
     return "slurm" if "SLURM_JOB_ID" in os.environ else None
@@ -38,6 +49,14 @@ def original_environment() -> dict[str, str]:
     """The environment as it was before node start-up changed it."""
     environment = dict(os.environ)
     return _apply(environment, json.loads(environment.pop(_UNDO, "{}")))
+
+
+def submission_environment() -> dict[str, str]:
+    """The environment to submit from: this one, less whatever belongs to a job that we are in."""
+    environment = original_environment()
+    if scheduler_of_job() is None:
+        return environment
+    return {name: value for name, value in environment.items() if not _OF_THIS_JOB.fullmatch(name)}
 
 
 def changed_environment(changes: Mapping[str, str | None]) -> dict[str, str]:

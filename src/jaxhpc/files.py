@@ -68,3 +68,15 @@ def new_run_folder(name: str) -> Path:
             folder = parent / f"{stem}-{next(numbers)}"
         else:
             return folder
+
+
+def read_tail(path: Path, size: int = 3000) -> str:
+    """The last whole lines of a log of any length, or "" if it is not there."""
+    try:
+        with path.open("rb") as file:
+            start = max(0, file.seek(0, os.SEEK_END) - size)
+            file.seek(start)
+            text = file.read(size).decode(errors="replace")
+    except OSError:
+        return ""
+    return text.partition("\n")[2] or text if start else text

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import AWKWARD, TUTORIALS, jaxhpc, record_of, run, write
+from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, write
 
 pytestmark = pytest.mark.cluster
 SITES = ["htcondor", "orangegrid", "slurm"]
@@ -22,7 +22,9 @@ def project(clean_start):
 def submit_and_wait(path):
     """Returns the job's log, and whether the scheduler saw it succeed."""
     if str(path).endswith(".sbatch"):
-        succeeded = run("sbatch", "--wait", path, status=None).returncode == 0
+        job = run("sbatch", "--parsable", path).stdout.strip()
+        eventually(lambda: not run("squeue", "-h", "-j", job).stdout, 280)
+        succeeded = "JobState=COMPLETED" in run("scontrol", "show", "job", job).stdout
     else:
         run("condor_submit", path)
         (events,) = Path("logs").glob("*.events")
@@ -79,12 +81,18 @@ def test_a_job_file_keeps_text_as_text(use_cluster, site, path, more):
     assert succeeded and json.loads(log.splitlines()[-1]) == [*AWKWARD, *more]
 
 
-@pytest.mark.parametrize("site", ["local", "slurm"])
+@pytest.mark.parametrize("site", ["local", "htcondor", "slurm"])
 def test_the_submitit_launcher_runs_a_tutorial(use_cluster, site):
     use_cluster(site)
     done = run(sys.executable, "jobs/submitit/tutorial.py", "meshes")
     assert f" to {site};" in done.stdout
     assert "2 simulated GPUs" in Path(re.search("Report: (.*)", done.stdout)[1]).read_text()
+
+
+@pytest.mark.parametrize("site", ["local", "htcondor", "slurm"])
+def test_the_submitit_sweep_finds_the_best_rate(use_cluster, site):
+    use_cluster(site)
+    assert run(sys.executable, "jobs/submitit/sweep.py").stdout.endswith("best: 0.3\n")
 
 
 @pytest.mark.parametrize("site", ["htcondor", "slurm"])

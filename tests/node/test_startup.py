@@ -49,7 +49,8 @@ def test_by_hand_an_unusable_card_is_an_error(monkeypatch):
 def test_usable_cards_keep_their_names_and_the_cpu_backend(monkeypatch):
     os.environ.update(IN_A_JOB, JAX_PLATFORMS="cpu")
     monkeypatch.setattr(startup, "probe_jax", lambda _: Probe(("NVIDIA A100", "NVIDIA A100")))
-    node, child = startup.start_up(2)
+    node, changes = startup.start_up(2)
+    child = environment.changed_environment(changes)
     assert node.on_gpu and not node.simulated and node.assigned == ("GPU-1a2b3c4d", "GPU-5e6f7a8b")
     assert (child["JAX_PLATFORMS"], child["CUDA_VISIBLE_DEVICES"]) == (
         "cuda,cpu",
@@ -63,7 +64,7 @@ def test_start_ups_changes_can_be_undone():
     os.environ.update(SIMULATED, JAX_PLATFORMS="cuda")
     before = dict(os.environ)
     for gpus in (2, 0):
-        environment.adopt(startup.start_up(gpus)[1])
+        environment.adopt(environment.changed_environment(startup.start_up(gpus)[1]))
     assert os.environ["JAX_PLATFORMS"] == "cpu" and "JAX_NUM_CPU_DEVICES" not in os.environ
     assert environment.original_environment() == before
 

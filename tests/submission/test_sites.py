@@ -78,6 +78,7 @@ def test_the_site_is_detected(tmp_path):
     assert find_site(None).name == "local"
     for tool, site in [("condor_submit", "htcondor"), ("sbatch", "slurm")]:
         write(tool, "").chmod(0o755)
+        write("sinfo", f"#!/bin/sh\nexit {int(site != 'slurm')}").chmod(0o755)
         assert find_site(None).name == site
     write("jaxhpc.toml", LAB)
     assert find_site(None).partition == "gpu"

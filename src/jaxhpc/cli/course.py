@@ -1,14 +1,13 @@
 """Commands for the tutorials and stand-alone job files: init, run and jobfile."""
 
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jaxhpc.cli import options
-from jaxhpc.errors import BadInput, JaxhpcError
+from jaxhpc.errors import BadInput
 from jaxhpc.wording import counted
 
 
@@ -37,10 +36,10 @@ def run(
     ] = None,
 ) -> None:
     """Run notebooks or scripts here and now. A notebook leaves an HTML report."""
-    from jaxhpc.cli.progress import cell_progress
     from jaxhpc.course import tutorials
-    from jaxhpc.files import new_run_folder
-    from jaxhpc.node.work import Ending, LogProgress, Work, run_work
+    from jaxhpc.files import new_run_folder, runs_folder
+    from jaxhpc.node.supervisor import Supervisor
+    from jaxhpc.node.work import Work, run_work
     from jaxhpc.submission.request import declared_request, read_request
     from jaxhpc.targets import find_target, parse_settings
 
@@ -61,26 +60,27 @@ def run(
                 f"Two notebooks are named {target.path.name}, so their reports would clash. Run each alone."
             )
 
+        if out and target.is_notebook and (out / target.path.name).resolve() == target.path.resolve():
+            raise BadInput(f"The report would overwrite {target.path} itself. Choose another --out folder.")
+
     folder = out or new_run_folder(targets[0].name if len(targets) == 1 else "report")
-    failed = False
+    supervisor, status = Supervisor(runs_folder() / ".peers"), 0
     try:
         for target, count in zip(targets, counts, strict=True):
-            try:
-                with cell_progress() if target.is_notebook else nullcontext(LogProgress()) as progress:
-                    ending = run_work(Work(target, count, folder, parameters, arguments, notebooks), progress)
-            except BadInput:
-                raise
-            except JaxhpcError as error:  # the other targets may need fewer GPUs
-                ending = Ending(1, str(error))
-            if ending.exit_code:
-                failed = True
+            ending = run_work(Work(target, count, folder, parameters, arguments, notebooks), supervisor)
+            if ending.exit_code and not ending.runs_again:
                 print(f"jaxhpc: {target.name} failed. {ending.reason}", file=sys.stderr)
+            if ending.runs_again:
+                raise typer.Exit(supervisor.finish(ending))
+            status |= bool(supervisor.finish(ending))
+            if ending.signalled:
+                break
     finally:
         if notebooks and (folder / "index.html").exists():
             print(f"Report: {(folder / 'index.html').absolute()}")
         elif out is None and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-    raise typer.Exit(int(failed))
+    raise typer.Exit(status)
 
 
 def jobfile(

@@ -1,20 +1,54 @@
-"""Signals that schedulers send, and where they go."""
+"""Signals and requeueing: how work hears that it must leave, and how it asks to run again.
 
+A supervisor (supervisor.py) passes the scheduler's signals on to the work. Work that has saved its state calls
+`leave_for_requeue`, and the supervisor then deals with the scheduler.
+"""
+
+import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
 
-_FROM_SCHEDULERS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
+from jaxhpc.processes import handled
+from jaxhpc.schedulers.states import REQUEUE
+
+LEAVE_AT = "JAXHPC_LEAVE_AT"
+REQUEUE_FILE = "JAXHPC_REQUEUE_FILE"
+EVICTION = (signal.SIGTERM, signal.SIGUSR2)
+_FROM_SCHEDULERS = (*EVICTION, signal.SIGUSR1, signal.SIGHUP)
 
 
 @contextmanager
 def forwarded(send: Callable[[int], object]) -> Iterator[None]:
     """Passes signals on to the user's code, which decides what they mean."""
+
+    def send_if_alive(number: int) -> None:
+        with suppress(ProcessLookupError):
+            send(number)
+
     # One that is ignored, as SIGHUP is under nohup, stays so.
-    numbers = [number for number in _FROM_SCHEDULERS if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, lambda received, _: send(received)) for number in numbers}
-    try:
+    with handled([n for n in _FROM_SCHEDULERS if signal.getsignal(n) != signal.SIG_IGN], send_if_alive):
         yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+
+
+def time_to_leave() -> float | None:
+    """When work that can save itself should do so, ahead of its time limit."""
+    return float(os.environ[LEAVE_AT]) if os.environ.get(LEAVE_AT) else None
+
+
+def leave_for_requeue() -> NoReturn:
+    # A file, since a notebook's kernel has no exit status to give, and a script may exit with any.
+    if path := os.environ.get(REQUEUE_FILE):
+        Path(path).touch()
+    exit_now(REQUEUE)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skips exit handlers: JAX's would wait up to five minutes for the other processes."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, RuntimeError):
+            stream.flush()
+    os._exit(status)

@@ -35,6 +35,14 @@ class Node:
     def simulated(self) -> bool:
         return bool(self.gpus) and not self.cards
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Node":
+        fields = json.loads(text)
+        return cls(**fields | {"cards": tuple(fields["cards"]), "assigned": tuple(fields["assigned"])})
+
     def __repr__(self) -> str:
         if self.cards:
             return f"{self.gpus} x {' / '.join(sorted(set(self.cards)))} on {self.host}"
@@ -71,21 +79,20 @@ def prepare(gpus: int | None) -> tuple[Node, dict[str, str | None]]:
     return this_node(gpus, probe.cards), changes
 
 
-def start_up(gpus: int | None, output: Path | None = None) -> tuple[Node, dict[str, str]]:
-    """Returns the hardware, and the whole environment in which to start the user's code."""
+def start_up(gpus: int | None, output: Path | None = None) -> tuple[Node, dict[str, str | None]]:
+    """Returns the hardware, and the changes to the environment in which to start the user's code."""
     node, changes = prepare(gpus)
-    changes[_CHECKED] = None if gpus is None else json.dumps(asdict(node))
+    changes[_CHECKED] = None if gpus is None else node.to_json()
     if output:
         changes[environment.OUTPUT] = str(output.absolute())
-    return node, environment.changed_environment(changes)
+    return node, changes
 
 
 def already_checked() -> Node | None:
     """What start-up found before it started this process, unless that was for another machine or job."""
     if _CHECKED not in os.environ:
         return None
-    fields = json.loads(os.environ[_CHECKED])
-    node = Node(**fields | {"cards": tuple(fields["cards"]), "assigned": tuple(fields["assigned"])})
+    node = Node.from_json(os.environ[_CHECKED])
     return node if (node.host, node.assigned) == (socket.gethostname(), environment.assigned_gpus()) else None
 
 

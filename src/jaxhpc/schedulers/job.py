@@ -15,6 +15,8 @@ class Request:
     cpus: int | None = None
     memory_mb: int | None = None
     seconds: int | None = None
+    gpu_memory_mb: int | None = None
+    gpu_type: str | None = None
 
     def over(self, defaults: "Request") -> "Request":
         return replace(defaults, **{name: value for name, value in asdict(self).items() if value is not None})
@@ -53,6 +55,18 @@ class Site:
     defaults: Request = Request()
 
 
+@dataclass(frozen=True)
+class CardRules:
+    """What a card and its driver must be, for the installed JAX."""
+
+    capability: float | None = None
+    cuda: float | None = None
+    bridged: tuple[float, ...] = ()
+    """Older CUDA levels that cuda-compat makes up for."""
+    unbridged_names: str = ""
+    """A pattern for the cards on which it does not."""
+
+
 class Slot(Enum):
     """A part of a path that the scheduler fills in."""
 
@@ -79,4 +93,28 @@ class Job:
     """None takes it from the environment that is active at submission."""
     folder: Path | None = None
     """Where it starts; None is where it is submitted from."""
-    min_capability: float | None = None
+    cards: CardRules = CardRules()
+    errors: Pattern | None = None
+    """Where stderr goes, if not with stdout."""
+    log_folder_missing: bool = False
+    """The log's folder is named after the job, so it cannot be made beforehand."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    array: int | None = None
+    max_running: int | None = None
+    after: str | None = None
+    """A job that must end before this one starts."""
+    tasks_per_node: int = 1
+    excluded_nodes: Sequence[str] = ()
+    supervised: bool = False
+    """Its command keeps the time limit itself, and may exit with the status REQUEUE."""
+
+    @property
+    def scheduler_seconds(self) -> int | None:
+        """The limit to give the scheduler, where that is only a backstop."""
+        seconds = self.request.seconds
+        return seconds + 120 if seconds and self.supervised else seconds
+
+
+def fill(pattern: Pattern, job: str, index: int | None, node: int) -> Path:
+    slots = {Slot.JOB: job, Slot.INDEX: str(index or 0), Slot.NODE: str(node)}
+    return Path("".join(slots[part] if isinstance(part, Slot) else part for part in pattern))

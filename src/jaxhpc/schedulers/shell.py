@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from jaxhpc.errors import BadInput
 from jaxhpc.schedulers.job import Job
@@ -39,6 +39,16 @@ def setup_lines(lines: Iterable[str]) -> list[str]:
         f"eval {quote(line)} || {{ echo {quote(f'jaxhpc: this set-up line failed: {line}')} >&2; exit 1; }}"
         for line in lines
     ]
+
+
+def exports(environment: Mapping[str, str]) -> list[str]:
+    return [f"export {variable_name(name)}={quote(value)}" for name, value in environment.items()]
+
+
+def variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise BadInput(f"{name!r} cannot name an environment variable. Use letters, digits and '_'.")
+    return name
 
 
 def command(job: Job) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxhpc.files import plain_name
 from jaxhpc.schedulers import scheduler_named
-from jaxhpc.schedulers.job import Job, Request, Site, Slot
+from jaxhpc.schedulers.job import CardRules, Job, Request, Site, Slot
 from jaxhpc.targets import Target
 
 LOGS = "logs"
@@ -41,6 +41,6 @@ def standalone_job_file(
             f"Runs {word} on the {site.name} site. What it makes lands under runs/.",
             f"Activate your environment, go to the folder with {LOGS}/ in it, and: {scheduler.SUBMIT} FILE",
         ],
-        min_capability=site.cuda13_capability,
+        cards=CardRules(site.cuda13_capability),
     )
     return scheduler.render(job)

@@ -15,6 +15,8 @@ _READERS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
     "cpus": ("cpus", partial(units.count, least=1)),
     "mem": ("memory_mb", units.megabytes),
     "time": ("seconds", units.seconds),
+    "gpu_memory": ("gpu_memory_mb", units.megabytes),
+    "gpu_type": ("gpu_type", units.card_name),
 }
 # HTCondor's own default for memory is too little even to import JAX.
 DEFAULTS = Request(nodes=1, cpus=1, memory_mb=4096)

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import tomllib
 from collections.abc import Callable
 from dataclasses import replace
@@ -37,12 +36,7 @@ def find_site(choice: str | os.PathLike[str] | None) -> Site:
 
 
 def _detect() -> str:
-    if Path(PROJECT_PROFILE).is_file():
-        return PROJECT_PROFILE
-    # Slurm comes first, as in submitit: a Slurm site may carry HTCondor's tools only to reach a grid.
-    if shutil.which("sbatch"):
-        return "slurm"
-    return "htcondor" if shutil.which("condor_submit") else "local"
+    return PROJECT_PROFILE if Path(PROJECT_PROFILE).is_file() else schedulers.detect()
 
 
 def _load(path: Path) -> Site:

@@ -60,6 +60,12 @@ def seconds(value: object, what: str) -> int:
     return _positive(sum(float(number) * _SECONDS[unit] for number, unit in terms), value, what)
 
 
+def card_name(value: object, what: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9 _.-]*", text := str(value).strip()):
+        raise BadInput(f"{what} is {value!r}. Give one card's name, like A100 or L40S.")
+    return text
+
+
 def _positive(amount: float, value: object, what: str) -> int:
     if not 0 < amount <= _LARGEST:
         raise BadInput(f"{what} is {value!r}. Ask for {'less' if amount else 'more than nothing'}.")

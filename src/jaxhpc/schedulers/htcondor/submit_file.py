@@ -1,14 +1,19 @@
 """Writes a job as an HTCondor submit file."""
 
-from jaxhpc.environment import SIMULATE
+from jaxhpc import cards
+from jaxhpc.environment import SIMULATE, submission_environment
+from jaxhpc.errors import BadInput
 from jaxhpc.schedulers import shell
 from jaxhpc.schedulers.htcondor import quoting
-from jaxhpc.schedulers.job import Job
+from jaxhpc.schedulers.job import Job, Pattern, Slot
+from jaxhpc.schedulers.states import REQUEUE
 
 Lines = dict[str, object]
 
 # Some sites ban `getenv = true`, and without it a job has not even a HOME.
-PASSED_ON = ("HOME", "USER", "PATH", "LANG", "LD_LIBRARY_PATH", "JAXHPC_RUNS", SIMULATE)
+_PASSED_ON = ("HOME", "USER", "PATH", "LANG", "LD_LIBRARY_PATH", "JAXHPC_RUNS", SIMULATE)
+_ALSO_PASSED_ON = ("LOGNAME", "LC_ALL", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDOR_CONFIG")
+_FAMILIES_PASSED_ON = ("JAX_", "XLA_", "NCCL_", "JAXHPC_")
 
 _ACTIVE_ENVIRONMENT = """\
 # Python comes from the venv or conda environment that is active when you submit.
@@ -25,6 +30,7 @@ def render(job: Job) -> str:
         "What to run. The nodes see your files, so nothing is copied.": _program(job),
         "What it needs.": _resources(job),
         "Where its output goes, and HTCondor's account of what happened to it.": _logs(job),
+        "An eviction sends USR2, a cancel kills at once, and the job may ask to run again.": _requeueing(job),
     }
     site = job.site
     replaced = {name.lower() for name in (*site.drop, *site.add)}
@@ -35,7 +41,7 @@ def render(job: Job) -> str:
         blocks.append(_block(title, {k: v for k, v in lines.items() if k.lower() not in replaced}))
     if site.add:
         blocks.append(_block("The site's own lines.", dict(site.add)))
-    return "\n\n".join(filter(None, [*blocks, "queue"])) + "\n"
+    return "\n\n".join(filter(None, [*blocks, f"queue {job.array}" if job.array else "queue"])) + "\n"
 
 
 def _block(title: str, lines: Lines) -> str:
@@ -43,22 +49,32 @@ def _block(title: str, lines: Lines) -> str:
     for name, value in lines.items():
         if value is not None:
             value = str(value).lower() if isinstance(value, bool) else value
-            text.append(shell.one_line(f"{name} = {value}", f"The submit line {name!r}"))
-    return "\n".join(text)
+            line = shell.one_line(f"{name} = {value}", f"The submit line {name!r}")
+            if line.rstrip().endswith("\\"):
+                raise BadInput(
+                    f"The submit line {name!r} ends with a backslash, which would swallow the next line."
+                )
+            text.append(line)
+    return "\n".join(text) if len(text) > 1 else ""
 
 
 def _needs_shell(job: Job) -> bool:
     site = job.site
-    return bool(site.setup or site.prefix or site.python) or any(
+    return bool(site.setup or site.prefix or site.python or job.log_folder_missing) or any(
         shell.quote(word).startswith("$'") for word in job.arguments
     )
 
 
 def _program(job: Job) -> Lines:
+    arguments: list[str | Pattern]
     if _needs_shell(job):
         # Without exec, signals would stop at the shell.
         script = [*shell.setup_lines(job.site.setup), f"exec {shell.join(shell.command(job))}"]
-        executable, arguments = "/bin/bash", ["-c", "; ".join(script)]
+        logs = []
+        if job.log_folder_missing:
+            script.insert(0, 'mkdir -p "${1%/*}" && exec >>"$1" 2>>"$2" || exit; shift 2')
+            logs = ["jaxhpc", *_log_patterns(job)]
+        executable, arguments = "/bin/bash", ["-c", "; ".join(script), *logs]
     else:
         executable = (
             quoting.bare(job.python, "The interpreter's path") if job.python else "$(env_dir)/bin/python"
@@ -69,17 +85,31 @@ def _program(job: Job) -> Lines:
         "executable": executable,
         "arguments": quoting.arguments(arguments),
         "initialdir": quoting.bare(str(job.folder), "The current folder") if job.folder else None,
-        "getenv": ", ".join(PASSED_ON),
+        **({"environment": _environment(job)} if job.python else {"getenv": ", ".join(_PASSED_ON)}),
         "transfer_executable": False,
         "should_transfer_files": "NO",
     }
+
+
+def _environment(job: Job) -> str:
+    inherited = {
+        name: value
+        for name, value in sorted(submission_environment().items())
+        if name in _PASSED_ON + _ALSO_PASSED_ON or name.startswith(_FAMILIES_PASSED_ON)
+    }
+    return quoting.environment({**inherited, **job.environment})
 
 
 def _resources(job: Job) -> Lines:
     request, site = job.request, job.site
     lines: Lines = {"accounting_group": quoting.bare(site.account, "The account") if site.account else None}
     if request.spans_nodes:
-        lines |= {"universe": "parallel", "machine_count": request.nodes}
+        # By default the job would end with node 0, and cut the others short.
+        lines |= {
+            "universe": "parallel",
+            "machine_count": request.nodes,
+            "+ParallelShutdownPolicy": '"WAIT_FOR_ALL"',
+        }
     requirements = [site.requirements]
     if request.gpus:
         lines["request_gpus"] = request.gpus
@@ -87,27 +117,59 @@ def _resources(job: Job) -> Lines:
             lines["+request_gpus"] = request.gpus
         requirements.append(site.gpu_requirements)
         if site.gpu_attributes == "flat":
-            requirements += card_conditions(job, "CUDA")
+            requirements += _card_conditions(job, "CUDA")
         else:
-            lines["require_gpus"] = " && ".join(card_conditions(job, "")) or None
+            lines["require_gpus"] = " && ".join(_card_conditions(job, "")) or None
     conditions = [condition for condition in requirements if condition]
     return lines | {
         "requirements": " && ".join(f"({condition})" for condition in conditions) or None,
         "request_cpus": request.cpus,
         "request_memory": request.memory,
-        "allowed_job_duration": request.seconds,
+        "allowed_job_duration": job.scheduler_seconds,
+        "max_materialize": job.max_running if job.array else None,
     }
 
 
-def card_conditions(job: Job, prefix: str) -> list[str]:
-    return [f"{prefix}Capability >= {job.min_capability}"] if job.min_capability else []
+def _card_conditions(job: Job, prefix: str) -> list[str]:
+    request, rules, conditions = job.request, job.cards, []
+    if rules.capability:
+        conditions.append(f"{prefix}Capability >= {rules.capability}")
+    if rules.cuda:
+        driver = f"{prefix}DriverVersion >= {rules.cuda}"
+        if rules.bridged:
+            levels = ", ".join(map(str, rules.bridged))
+            eligible = f'regexp("{rules.unbridged_names}", {prefix}DeviceName, "i") =!= true'
+            driver = f"({driver} || member({prefix}DriverVersion, {{{levels}}}) && {eligible})"
+        conditions.append(driver)
+    if request.gpu_memory_mb:
+        conditions.append(f"{prefix}GlobalMemoryMb >= {int(request.gpu_memory_mb * cards.REPORTED_SHARE)}")
+    if request.gpu_type:
+        pattern = cards.name_pattern(request.gpu_type).replace("$", "$(DOLLAR)")
+        conditions.append(f'regexp("{pattern}", {prefix}DeviceName, "i")')
+    return conditions
+
+
+def _log_patterns(job: Job) -> list[Pattern]:
+    # $(Node) exists only in the parallel universe.
+    node: str | Slot = Slot.NODE if job.request.spans_nodes else "0"
+    return [
+        [node if part is Slot.NODE else part for part in log]
+        for log in (job.output, job.errors or job.output)
+    ]
 
 
 def _logs(job: Job) -> Lines:
-    output = quoting.bare(job.output, "The log's path")
+    output, errors = (quoting.bare(pattern, "The log's path") for pattern in _log_patterns(job))
+    streams = {"output": output, "error": errors, "erase_output_and_error_on_restart": False}
+    return {**({} if job.log_folder_missing else streams), "log": quoting.bare(job.events, "The log's path")}
+
+
+def _requeueing(job: Job) -> Lines:
+    if not job.supervised:
+        return {}
+    # No remove_kill_sig: it would replace the eviction's signal too.
     return {
-        "output": output,
-        "error": output,
-        "erase_output_and_error_on_restart": False,
-        "log": quoting.bare(job.events, "The log's path"),
+        "kill_sig": "SIGUSR2",
+        "want_graceful_removal": False,
+        "on_exit_remove": f"ExitBySignal || ExitCode =!= {REQUEUE}",
     }

@@ -13,25 +13,42 @@ def render(job: Job) -> str:
     request = job.request
     directives = {
         "job-name": job.name,
-        **resource_directives(request, job.site),
+        **_resources(request, job.site),
+        "ntasks-per-node": job.tasks_per_node,
+        "exclude": ",".join(job.excluded_nodes) or None,
+        "array": _array(job),
+        "dependency": f"afterany:{job.after}" if job.after else None,
+        "requeue": job.supervised,
         "chdir": job.folder,
-        "output": log_path(job.output),
+        "output": _log_path(job.output),
+        "error": _log_path(job.errors) if job.errors else None,
         "open-mode": "append",
     }
-    command = shell.command(job)
-    if request.spans_nodes:
-        # srun does not inherit --cpus-per-task in every version.
-        cores = [f"--cpus-per-task={request.cpus}"] if request.cpus else []
-        command = ["srun", "--kill-on-bad-exit=1", *cores, f"--output={log_path(job.output, '%t')}", *command]
     lines = ["#!/bin/bash", *shell.comment_lines(job), ""]
-    lines += [directive(name, value) for name, value in with_site_rules(directives, job.site).items()]
-    lines += ["", *shell.setup_lines(job.site.setup)]
+    lines += [_directive(name, value) for name, value in _with_site_rules(directives, job.site).items()]
+    lines += ["", *shell.exports(job.environment), *shell.setup_lines(job.site.setup)]
     if not (job.python or job.site.python):
         lines.append("# Python comes from the environment that is active when you submit.")
-    return "\n".join([*lines, f"exec {shell.join(command)}", ""])
+    return "\n".join([*lines, f"exec {shell.join([*_srun(job), *shell.command(job)])}", ""])
 
 
-def resource_directives(request: Request, site: Site) -> Directives:
+def _srun(job: Job) -> list[str]:
+    if not (job.request.spans_nodes or job.tasks_per_node > 1):
+        return []
+    # srun does not inherit --cpus-per-task in every version.
+    cores = [f"--cpus-per-task={job.request.cpus}"] if job.request.cpus else []
+    errors = [f"--error={_log_path(job.errors, '%t')}"] if job.errors else []
+    output = f"--output={_log_path(job.output, '%t')}"
+    return ["srun", "--kill-on-bad-exit=1", "--unbuffered", *cores, "--open-mode=append", output, *errors]
+
+
+def _array(job: Job) -> str | None:
+    if not job.array:
+        return None
+    return f"0-{job.array - 1}" + (f"%{job.max_running}" if job.max_running else "")
+
+
+def _resources(request: Request, site: Site) -> Directives:
     constraints = [site.requirements, site.gpu_requirements if request.gpus else None]
     directives: Directives = {
         "partition": site.partition,
@@ -39,12 +56,12 @@ def resource_directives(request: Request, site: Site) -> Directives:
         "qos": site.qos,
         "constraint": "&".join(filter(None, constraints)) or None,
         "nodes": request.nodes,
-        "ntasks-per-node": 1,
     }
     if request.gpus:
         form = site.gpu_request or "gpus-per-node"
         count = request.gpus * (request.nodes or 1) if form == "gpus" else request.gpus
-        directives[form] = f"gpu:{count}" if form == "gres" else count
+        cards = f"{request.gpu_type}:{count}" if request.gpu_type else count
+        directives[form] = f"gpu:{cards}" if form == "gres" else cards
     return directives | {
         "cpus-per-task": request.cpus,
         "mem": request.memory,
@@ -52,14 +69,14 @@ def resource_directives(request: Request, site: Site) -> Directives:
     }
 
 
-def with_site_rules(directives: Directives, site: Site) -> Directives:
+def _with_site_rules(directives: Directives, site: Site) -> Directives:
     dropped = {_option(name) for name in site.drop}
     kept = {name: value for name, value in directives.items() if name not in dropped}
     merged = kept | {_option(name): value for name, value in site.add.items()}
     return {name: value for name, value in merged.items() if value is not None and value is not False}
 
 
-def directive(name: str, value: object) -> str:
+def _directive(name: str, value: object) -> str:
     if value is True:
         return f"#SBATCH --{name}"
     text = shell.one_line(str(value), f"The value of --{name}")
@@ -69,7 +86,7 @@ def directive(name: str, value: object) -> str:
     return f"#SBATCH --{name}={text}"
 
 
-def log_path(pattern: Pattern, node: str = "0") -> str:
+def _log_path(pattern: Pattern, node: str = "0") -> str:
     slots = {Slot.JOB: "%A" if Slot.INDEX in pattern else "%j", Slot.INDEX: "%a", Slot.NODE: node}
     path = "".join(slots[part] if isinstance(part, Slot) else part.replace("%", "%%") for part in pattern)
     if "\\" in path:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import nbformat
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
@@ -19,16 +19,12 @@ from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 
 from jaxhpc.errors import BadInput
+from jaxhpc.node.notebook.progress import LogProgress
 from jaxhpc.node.signals import forwarded
 from jaxhpc.targets import Target
 
 _SAVE_EVERY_SECONDS = 5
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-
-
-class Progress(Protocol):
-    def cell(self, number: int, total: int, source: str) -> None: ...
-    def output(self, text: str) -> None: ...
 
 
 def load_notebook(target: Target, parameters: Mapping[str, str]) -> NotebookNode:
@@ -57,7 +53,7 @@ def load_notebook(target: Target, parameters: Mapping[str, str]) -> NotebookNode
 
 
 def execute(
-    notebook: NotebookNode, environment: Mapping[str, str], progress: Progress, save: Callable[[], None]
+    notebook: NotebookNode, environment: Mapping[str, str], progress: LogProgress, save: Callable[[], None]
 ) -> str | None:
     """Fills in the notebook's outputs. Returns why it stopped, or None if it ran to the end."""
     cells = [(i, c) for i, c in enumerate(notebook.cells) if c.cell_type == "code" and c.source.strip()]
@@ -86,7 +82,7 @@ class _ThisInterpreter(KernelSpecManager):
 
 
 class _Client(NotebookClient):
-    progress: Progress
+    progress: LogProgress
 
     def output(self, outs: Any, msg: Any, display_id: Any, cell_index: int) -> NotebookNode | None:
         output = super().output(outs, msg, display_id, cell_index)
@@ -102,7 +98,9 @@ class _Client(NotebookClient):
 
 
 @contextmanager
-def _kernel(notebook: NotebookNode, environment: Mapping[str, str], progress: Progress) -> Iterator[_Client]:
+def _kernel(
+    notebook: NotebookNode, environment: Mapping[str, str], progress: LogProgress
+) -> Iterator[_Client]:
     # Unix sockets in a private folder: on a shared node, TCP ports collide and others can reach them.
     # A socket's path holds about 100 bytes, which a scheduler's TMPDIR may use up.
     parent = None if len(os.fsencode(tempfile.gettempdir())) < 70 else "/tmp"

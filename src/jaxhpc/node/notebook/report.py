@@ -21,7 +21,9 @@ RECORD = "jaxhpc_run"
 """The key, in an executed notebook's metadata, that says where and how it ran."""
 
 _NOTEBOOK_LINK = re.compile(r'<a href="([\w.-]+)\.ipynb">(.*?)</a>')
-_templates = jinja2.Environment(loader=jinja2.PackageLoader("jaxhpc.node", "templates"), autoescape=True)
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("jaxhpc.node.notebook", "templates"), autoescape=True
+)
 _templates.filters["duration"] = duration
 
 

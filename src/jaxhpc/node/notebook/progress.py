@@ -1,4 +1,4 @@
-"""A notebook's progress, as a terminal shows it."""
+"""A notebook's progress, in a log or a terminal."""
 
 import sys
 from collections.abc import Iterator
@@ -6,7 +6,15 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from jaxhpc.node.work import LogProgress
+
+class LogProgress:
+    """For a job's log: a line a cell, and what the cell prints."""
+
+    def cell(self, number: int, total: int, source: str) -> None:
+        self.output(f"[{number}/{total}] {source.strip().splitlines()[0][:80]}\n")
+
+    def output(self, text: str) -> None:
+        print(text, end="", flush=True)
 
 
 class _Bar(LogProgress):

@@ -1,0 +1,1 @@
+"""Executing a notebook, and its report."""

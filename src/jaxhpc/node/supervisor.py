@@ -1,0 +1,167 @@
+"""Watches the user's process: keeps its time limit, passes signals on, and ends it when another rank fails."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from jaxhpc.environment import changed_environment, scheduler_of_job
+from jaxhpc.node import signals
+from jaxhpc.node.peers import PEERS, Peers
+from jaxhpc.processes import describe_exit, die_with_parent, handled
+from jaxhpc.schedulers import scheduler_named, this_place
+from jaxhpc.schedulers.states import REQUEUE, Cause
+from jaxhpc.wording import duration
+
+WARNING_SECONDS = 90
+_GRACE_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int = 0
+    """Minus the signal's number, if one killed it."""
+    reason: str = ""
+    cause: Cause | None = None
+    peak_mb: int | None = None
+    failed_rank: int | None = None
+    """Another rank, whose failure ended this one."""
+    runs_again: bool = False
+    signalled: int | None = None
+    """What the scheduler, or someone else, sent."""
+
+
+class Supervisor:
+    def __init__(
+        self, peers_folder: Path, seconds: float | None = None, warning: float = WARNING_SECONDS
+    ) -> None:
+        self.place = this_place()
+        self.peers = Peers(peers_folder, self.place)
+        name, now = scheduler_of_job(), time.time()
+        self._scheduler = scheduler_named(name) if name else None
+        self._limit = seconds or (self.place.ends_at and self.place.ends_at - now)
+        self._deadline = min(filter(None, [seconds and now + seconds, self.place.ends_at]), default=None)
+        self._warning = min(warning, (self._limit or 0) / 4)
+        self._keeps_limit = bool(seconds)
+        self._signalled: int | None = None
+
+    def run(self, command: Sequence[str], changes: Mapping[str, str | None], name: str) -> Ending:
+        """Runs `command` with `changes` to the environment. `name` is what the messages call it."""
+        with tempfile.TemporaryDirectory(prefix="jaxhpc-") as private:
+            requeue_file = Path(private, "requeue")
+            environment = changed_environment(
+                {
+                    **changes,
+                    signals.REQUEUE_FILE: str(requeue_file),
+                    signals.LEAVE_AT: str(self._deadline - self._warning) if self._deadline else None,
+                    PEERS: str(self.peers.parent),
+                }
+            )
+            with subprocess.Popen(command, env=environment, preexec_fn=die_with_parent) as child:
+                try:
+                    ending = self._wait(child, name)
+                except KeyboardInterrupt:
+                    _let_it_tidy_up(child)
+                    raise
+            return self._judge(ending, requeue_file.exists())
+
+    def _wait(self, child: subprocess.Popen[bytes], name: str) -> Ending:
+        def forward(number: int) -> None:
+            if number in signals.EVICTION:
+                self._signalled = number
+            os.kill(child.pid, number)
+
+        verdict, kill_at, look_at = None, float("inf"), 0.0
+        with signals.forwarded(forward):
+            while not (reaped := os.wait4(child.pid, os.WNOHANG))[0]:
+                if verdict is None and time.monotonic() > look_at:
+                    look_at = time.monotonic() + 0.5
+                    if verdict := self._out_of_time() or self._word_from_peers():
+                        os.kill(child.pid, signal.SIGTERM)
+                        kill_at = time.monotonic() + _GRACE_SECONDS
+                if time.monotonic() > kill_at:
+                    os.kill(child.pid, signal.SIGKILL)
+                time.sleep(0.05)
+        code = child.returncode = os.waitstatus_to_exitcode(reaped[1])
+        peak_mb = reaped[2].ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
+        own = Ending(code, f"{name} {describe_exit(code)}." if code else "")
+        if code and verdict is None:
+            verdict = self._word_from_peers() or (self._out_of_time() if self._signalled else None)
+        return replace(verdict or own, peak_mb=peak_mb, signalled=self._signalled)
+
+    def _out_of_time(self) -> Ending | None:
+        if not (self._keeps_limit and self._deadline and self._limit and time.time() >= self._deadline):
+            return None
+        if self._scheduler and self._scheduler.limit_was_raised(self._limit):
+            self._keeps_limit = False
+            return None
+        return Ending(124, f"It reached its time limit of {duration(self._limit)}.", cause="time")
+
+    def _word_from_peers(self) -> Ending | None:
+        if self.place.ranks == 1:
+            return None
+        if words := self.peers.read("ended-").values():
+            first = min(words, key=lambda word: (not word["runs_again"], word["at"]))
+            if first["runs_again"]:
+                return Ending(REQUEUE, runs_again=True)
+            return Ending(
+                1,
+                f"Rank {first['rank']} failed: {first['reason']}",
+                first["cause"],
+                failed_rank=first["rank"],
+            )
+        # In an eviction the others leave too, and that is no failure.
+        if self._scheduler and not self._signalled and (rank := self._scheduler.failed_rank()) is not None:
+            return Ending(1, f"Rank {rank} was killed.", failed_rank=rank)
+        return None
+
+    def _judge(self, ending: Ending, asked_to_run_again: bool) -> Ending:
+        if not (ending.exit_code and self._scheduler) or ending.failed_rank is not None:
+            return ending
+        if self._signalled and self._scheduler.will_run_again(self._signalled):
+            return replace(ending, runs_again=True)
+        # After a SIGTERM that is no eviction, the job was cancelled, and stays so.
+        if (asked_to_run_again or ending.runs_again) and self._signalled != signal.SIGTERM:
+            return replace(ending, runs_again=True, signalled=None)
+        return replace(ending, runs_again=False)
+
+    def finish(self, ending: Ending, record: Callable[[Ending], None] = lambda _: None) -> int:
+        """Tells the other ranks and the scheduler. Returns the status to exit with."""
+        first = self.place.rank == 0
+        if (
+            self.place.ranks > 1
+            and ending.exit_code
+            and ending.failed_rank is None
+            and (first or not ending.runs_again)
+        ):
+            word = {
+                "rank": self.place.rank,
+                "at": time.time(),
+                "reason": ending.reason,
+                "cause": ending.cause,
+            }
+            with suppress(OSError):
+                self.peers.post(f"ended-{self.place.rank}", word | {"runs_again": ending.runs_again})
+        record(ending)
+        if not ending.runs_again:
+            return min(ending.exit_code, 1) if ending.exit_code >= 0 else 128 - ending.exit_code
+        if first and self._scheduler and not ending.signalled:
+            with handled([signal.SIGTERM], lambda _: None):  # which the requeue itself brings
+                self._scheduler.requeue()
+        # Only rank 0's status counts, and a bad one from another would make srun kill rank 0 as it saves.
+        return REQUEUE if first else 0
+
+
+def _let_it_tidy_up(child: subprocess.Popen[bytes]) -> None:
+    """Ctrl-C reaches the child too, but `kill -INT` reaches only us."""
+    for stop, seconds in [(child.terminate, 5), (child.kill, 30)]:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(seconds)
+            return
+        stop()

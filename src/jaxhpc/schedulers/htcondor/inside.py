@@ -1,0 +1,53 @@
+"""HTCondor, as a process of the job sees it."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+from jaxhpc.schedulers.htcondor.events import job_log
+from jaxhpc.schedulers.states import Place
+
+
+def job_ad() -> dict[str, str]:
+    try:
+        text = Path(os.environ["_CONDOR_JOB_AD"]).read_text(errors="surrogateescape")
+    except OSError:  # as in a container that does not mount the scratch folder
+        return {}
+    return {
+        name: re.sub(r'\\(["\\])', r"\1", value.strip('"'))
+        for name, value in re.findall(r"(?m)^(\w+) = (.*)$", text)
+    }
+
+
+def place() -> Place:
+    ad = job_ad()
+    cpus = ad.get("CpusProvisioned") or ad.get("RequestCpus", "")
+    return Place(
+        job=ad.get("ClusterId", ""),
+        index=int(ad.get("ProcId", 0)),
+        start=f"{ad.get('QDate', 0)}-{ad.get('NumShadowStarts', 0)}",
+        rank=int(os.environ.get("_CONDOR_PROCNO", 0)),
+        ranks=int(os.environ.get("_CONDOR_NPROCS", 1)),
+        cpus=int(cpus) if cpus.isdigit() else None,
+    )
+
+
+def requeue() -> None:
+    """The exit status is enough: the submit file's on_exit_remove keeps the job in the queue."""
+
+
+def will_run_again(signal_number: int) -> bool:
+    return signal_number == signal.SIGUSR2
+
+
+def limit_was_raised(seconds: float) -> bool:
+    return False
+
+
+def failed_rank() -> int | None:
+    if not (path := job_ad().get("UserLog")):
+        return None
+    log = job_log(Path(path))
+    log.read()
+    return log.failed_node

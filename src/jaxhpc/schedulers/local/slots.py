@@ -1,0 +1,63 @@
+"""Shares this machine's cores and GPUs among one user's runners, by file locks that die with their holder."""
+
+import fcntl
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO
+
+from jaxhpc.environment import assigned_gpus, simulation_wanted
+from jaxhpc.errors import JaxhpcError
+from jaxhpc.processor import usable_cores
+
+QUEUE = "JAXHPC_LOCAL_QUEUE"
+"""Names a set of locks. A job gets a set of its own, or it could wait for ever on jobs that it submits."""
+
+
+def local_gpus() -> tuple[str, ...]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return assigned_gpus()
+    return tuple(str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*")))
+
+
+class Claim:
+    def __init__(self, gpus: list[str], locks: Iterable[IO[bytes]]) -> None:
+        self.gpus, self._locks = gpus, list(locks)
+
+    def release(self) -> None:
+        for lock in self._locks:
+            lock.close()
+
+
+def claim(cores: int, gpus: int) -> Claim | None:
+    """None if they are taken. Asking for more than there is gets all there is; start-up judges the GPUs."""
+    cards = () if simulation_wanted() else local_gpus()
+    cores, gpus = min(cores, usable_cores()), min(gpus, len(cards))
+    folder = Path(f"/tmp/jaxhpc-queue-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise JaxhpcError(
+            f"{folder} belongs to someone else, so local jobs cannot queue. Ask them to remove it."
+        )
+    prefix = os.environ.get(QUEUE, "main")
+    core_locks = _lock_some(folder, f"{prefix}-core", map(str, range(usable_cores())), cores)
+    gpu_locks = _lock_some(folder, f"{prefix}-gpu", cards, gpus)
+    held = Claim(list(gpu_locks), [*core_locks.values(), *gpu_locks.values()])
+    if len(core_locks) == cores and len(gpu_locks) == gpus:
+        return held
+    held.release()
+    return None
+
+
+def _lock_some(folder: Path, kind: str, names: Iterable[str], wanted: int) -> dict[str, IO[bytes]]:
+    locks: dict[str, IO[bytes]] = {}
+    for name in names:
+        if len(locks) == wanted:
+            break
+        lock = (folder / f"{kind}-{name}".replace("/", "-")).open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            locks[name] = lock
+        except BlockingIOError:
+            lock.close()
+    return locks

@@ -1,0 +1,21 @@
+"""The machines of a cluster, as far as it describes them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str | None = None
+    capability: float | None = None
+    memory_mb: int | None = None
+    cuda: float | None = None
+    """The newest CUDA that its driver runs natively."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    cpus: int
+    memory_mb: int
+    gpus: tuple[Gpu, ...] = ()
+    most_seconds: int | None = None

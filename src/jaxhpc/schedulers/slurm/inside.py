@@ -1,0 +1,61 @@
+"""Slurm, as a process of the job sees it."""
+
+import os
+import signal
+
+from jaxhpc.schedulers.slurm.pool import parse_limit
+from jaxhpc.schedulers.states import Place
+from jaxhpc.schedulers.tools import SchedulerError, run_tool
+
+
+def place() -> Place:
+    variables = os.environ
+    index, end = variables.get("SLURM_ARRAY_TASK_ID"), variables.get("SLURM_JOB_END_TIME")
+    # Only srun starts several processes: a batch script is alone, whatever SLURM_NTASKS says.
+    ranks = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    start = [variables.get(f"SLURM_{name}", "0") for name in ("JOB_START_TIME", "RESTART_COUNT", "STEP_ID")]
+    return Place(
+        job=variables.get("SLURM_ARRAY_JOB_ID", variables["SLURM_JOB_ID"]),
+        index=int(index) if index else None,
+        start="-".join(start),
+        rank=int(variables.get("SLURM_PROCID", 0)) if ranks > 1 else 0,
+        ranks=ranks,
+        cpus=int(variables.get("SLURM_CPUS_PER_TASK") or variables.get("SLURM_CPUS_ON_NODE") or 0) or None,
+        ends_at=float(end) if end else None,
+    )
+
+
+def _task() -> str:
+    # The last task of an array has the array's own id, which would name all of its tasks.
+    here = place()
+    return here.job if here.index is None else f"{here.job}_{here.index}"
+
+
+def requeue() -> None:
+    run_tool("scontrol", "requeue", _task())
+
+
+def will_run_again(signal_number: int) -> bool:
+    """Slurm sends SIGTERM for a cancel and a preemption alike, so it is asked which this is."""
+    if signal_number != signal.SIGTERM:
+        return False
+    try:
+        options = ["--noheader", "--states=all", "--Format=RestartCnt,PreemptTime"]
+        restarts, preempted_at = run_tool("squeue", *options, f"--jobs={_task()}", seconds=5).split()[:2]
+        return int(restarts) > int(os.environ.get("SLURM_RESTART_COUNT", 0)) or preempted_at[0].isdigit()
+    except (SchedulerError, ValueError):
+        return True  # a needless checkpoint costs less than a lost one
+
+
+def limit_was_raised(seconds: float) -> bool:
+    try:
+        limit = parse_limit(
+            run_tool("squeue", "--noheader", "--format=%l", f"--jobs={_task()}", seconds=10).strip()
+        )
+    except SchedulerError:
+        return True  # Slurm keeps the limit itself, whatever it is
+    return limit is None or limit >= seconds + 60  # it rounds up to a minute
+
+
+def failed_rank() -> int | None:
+    """srun --kill-on-bad-exit ends the others."""

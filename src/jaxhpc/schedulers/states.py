@@ -1,0 +1,64 @@
+"""What has become of a job, in words that every scheduler shares."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+State = Literal["pending", "running", "held", "completed", "failed", "cancelled"]
+Cause = Literal["memory", "time"]
+UNFINISHED = ("pending", "running", "held")
+
+REQUEUE = 144
+"""The exit status with which a job asks to run again. submitit's local executor uses the same."""
+
+
+@dataclass(frozen=True)
+class TaskState:
+    state: State
+    reason: str = ""
+    exit_code: int | None = None
+    cause: Cause | None = None
+    """The limit that it ran into."""
+    peak_mb: int | None = None
+    forgotten: bool = False
+    """The scheduler no longer knows the job, so it has ended, but not how."""
+
+
+FORGOTTEN = TaskState(
+    "failed", "It has left the queue, and the scheduler keeps no record of how.", forgotten=True
+)
+
+
+@dataclass
+class BatchStates:
+    tasks: dict[int, TaskState] = field(default_factory=dict)
+    others: TaskState = TaskState("pending")
+
+    def __getitem__(self, index: int) -> TaskState:
+        return self.tasks.get(index, self.others)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One submission: a job, or an array of them."""
+
+    id: str
+    size: int | None
+    """None for a job that is not an array."""
+    events: Path
+    max_running: int | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a process stands in its job."""
+
+    job: str = ""
+    index: int | None = None
+    start: str = ""
+    """Differs each time that the job's processes are started."""
+    rank: int = 0
+    ranks: int = 1
+    cpus: int | None = None
+    ends_at: float | None = None
+    """When the scheduler will stop the job, if it says."""
