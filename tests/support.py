@@ -118,3 +118,15 @@ def spy_on(*tools):
         )
     os.environ["PATH"] = f"{log.parent}:{os.environ['PATH']}"
     return lambda: log.read_text().split()
+
+
+def submit(*arguments, **options):
+    return json.loads(jaxhpc("submit", "--json", *arguments, **options).stdout)["run"]
+
+
+def status(run_name, **options):
+    return json.loads(jaxhpc("status", run_name, "--json", **options).stdout)
+
+
+def finished(run_name, exit_status=0):
+    return json.loads(jaxhpc("wait", run_name, "--json", status=exit_status).stdout)["tasks"]

@@ -28,7 +28,15 @@ def test_imports_point_one_way(layer):
 
 
 @pytest.mark.parametrize(
-    "command", [["--help"], ["init", "x"], ["jobfile", "jit", "--site", "slurm"], ["run", "s.py"]]
+    "command",
+    [
+        ["--help"],
+        ["init", "x"],
+        ["jobfile", "jit", "--site", "slurm"],
+        ["run", "s.py"],
+        ["submit", "s.py", "--site", "local", "--wait"],
+        ["status"],
+    ],
 )
 def test_commands_do_not_import_jax(command):
     write("s.py", "")

@@ -1,6 +1,7 @@
 """Reading and writing files that other processes, or other programs, also touch."""
 
 import codecs
+import fcntl
 import os
 import secrets
 import time
@@ -10,10 +11,11 @@ from pathlib import Path
 from jaxhpc.errors import BadInput
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, private: bool = False) -> None:
     """Readers see the old text or the new, even after a kill or on a full disk."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
+        draft.touch(0o600 if private else 0o666, exist_ok=False)
         draft.write_text(text, encoding="utf-8", errors="surrogateescape")
         draft.replace(path)
     except OSError as error:
@@ -80,3 +82,15 @@ def read_tail(path: Path, size: int = 3000) -> str:
     except OSError:
         return ""
     return text.partition("\n")[2] or text if start else text
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a living process holds the file's lock."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except OSError:  # locked, or a file system that cannot say
+        return True
+    return False

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,9 @@ _NOT_A_LITERAL = object()
 class Target:
     name: str
     path: Path
+    module: str | None = None
+    """For one of our own programs, which has no file to freeze."""
+    checks_gpus: bool = True
 
     @property
     def is_notebook(self) -> bool:
@@ -43,6 +47,8 @@ class Target:
     @property
     def declared_request(self) -> object:
         """The resources that a notebook asks for in its metadata."""
+        if self.name == "lab" and self.module:
+            return {"gpus": 1, "cpus": 2, "mem": "16G", "time": "4h"}
         return self.notebook.get("metadata", {}).get("jaxhpc", {}) if self.is_notebook else {}
 
     @cached_property
@@ -90,6 +96,19 @@ class Target:
                 )
             self.assignments(parameters)
 
+    def check_syntax(self) -> None:
+        if self.path.suffix == ".py":
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    compile(self.path.read_bytes(), self.path, "exec", dont_inherit=True)
+            except (SyntaxError, ValueError) as error:
+                raise BadInput(
+                    f"{self.path} would fail as it starts: {error}. Mend that, and submit again."
+                ) from None
+
+
+PROGRAMS = {"lab": Target("lab", Path(), "jaxhpc.node.lab")}
+
 
 def find_target(word: str) -> Target:
     path = Path(word).expanduser()
@@ -109,8 +128,12 @@ def find_target(word: str) -> Target:
     )
 
 
+def is_parameter_name(name: str) -> bool:
+    return bool(_PARAMETER_NAME.fullmatch(name))
+
+
 def check_parameter_name(name: str, where: str) -> str:
-    if not _PARAMETER_NAME.fullmatch(name):
+    if not is_parameter_name(name):
         raise BadInput(
             f"{where}: {name!r} cannot name a parameter. "
             "Start with a letter, and use letters, digits, '_', '-' and '.'."

@@ -6,10 +6,10 @@ def counted(number: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds >= 3600:
-        return f"{int(seconds // 3600)} h {int(seconds % 3600 // 60)} min"
     if seconds >= 100:
-        return f"{int(seconds // 60)} min {int(seconds % 60)} s"
+        large, small = ((3600, "h"), (60, "min")) if seconds >= 3600 else ((60, "min"), (1, "s"))
+        rest = int(seconds % large[0] // small[0])
+        return f"{int(seconds // large[0])} {large[1]}" + (f" {rest} {small[1]}" if rest else "")
     # The bounds leave room for rounding, so that 999.7 µs is 1 ms and not 1e+03 µs.
     if seconds >= 0.9995:
         return f"{seconds:.3g} s"

@@ -1,11 +1,12 @@
 """The command line. It parses and prints; each command imports what it needs, to start quickly."""
 
 import errno
+import io
 import sys
 
 import typer
 
-from jaxhpc.cli import course
+from jaxhpc.cli import course, submitting, watching
 from jaxhpc.cli.options import ArgumentsAfterDashes
 from jaxhpc.errors import JaxhpcError
 
@@ -19,6 +20,16 @@ app = typer.Typer(
 app.command()(course.init)
 app.command(cls=ArgumentsAfterDashes)(course.run)
 app.command(cls=ArgumentsAfterDashes)(course.jobfile)
+app.command(cls=ArgumentsAfterDashes)(submitting.submit)
+for command in (
+    watching.status,
+    watching.logs,
+    watching.wait,
+    watching.cancel,
+    submitting.retry,
+    submitting.lab,
+):
+    app.command()(command)
 
 _ADVICE = {
     errno.ENOSPC: "Free some space, or set JAXHPC_RUNS to a folder on another disk.",
@@ -42,6 +53,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     try:
         app(prog_name="jaxhpc")
     except JaxhpcError as error:

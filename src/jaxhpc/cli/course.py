@@ -40,7 +40,7 @@ def run(
     from jaxhpc.files import new_run_folder, runs_folder
     from jaxhpc.node.supervisor import Supervisor
     from jaxhpc.node.work import Work, run_work
-    from jaxhpc.submission.request import declared_request, read_request
+    from jaxhpc.submission.request import declared_request
     from jaxhpc.targets import find_target, parse_settings
 
     words = [*(tutorials() if everything else ()), *(words or ())]
@@ -49,7 +49,7 @@ def run(
             f"Say what to run: a notebook, a script, --all, or a tutorial ({', '.join(tutorials())})."
         )
     targets = list({target.path.resolve(): target for target in map(find_target, words)}.values())
-    asked, parameters = read_request({"gpus": gpus}), parse_settings(settings or ())
+    asked, parameters = options.asked_request(context), parse_settings(settings or ())
     arguments = options.script_arguments(context)
     counts = [asked.over(declared_request(target)).gpus for target in targets]
     notebooks = [target.path.stem for target in targets if target.is_notebook]
@@ -92,17 +92,19 @@ def jobfile(
     cpus: options.Cpus = None,
     mem: options.Memory = None,
     time: options.Time = None,
+    gpu_memory: options.GpuMemory = None,
+    gpu_type: options.GpuType = None,
     name: options.Name = None,
     settings: options.Settings = None,
 ) -> None:
     """Print a job file to keep, edit and submit by hand."""
     from jaxhpc.submission.jobfile import LOGS, standalone_job_file
-    from jaxhpc.submission.request import complete_request, read_request
+    from jaxhpc.submission.request import complete_request
     from jaxhpc.submission.sites import find_site
     from jaxhpc.targets import find_target, parse_settings
 
     target, site = find_target(word), find_site(site_name)
-    asked = read_request({"gpus": gpus, "nodes": nodes, "cpus": cpus, "mem": mem, "time": time})
+    asked = options.asked_request(context)
     request, parameters = complete_request(asked, site, target), parse_settings(settings or ())
     arguments = options.script_arguments(context)
     print(

@@ -1,9 +1,12 @@
 """Options that several commands share."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
+
+if TYPE_CHECKING:
+    from jaxhpc.schedulers.job import Request
 
 _REQUEST = "Request"
 
@@ -26,6 +29,15 @@ Nodes = Annotated[str | None, _request_option("N", "Nodes, with one process on e
 Cpus = Annotated[str | None, _request_option("N", "Cores on each node.")]
 Memory = Annotated[str | None, _request_option("SIZE", "Memory on each node, like 8G.")]
 Time = Annotated[str | None, _request_option("LIMIT", "Time limit, like 90m, 1h30m or 2-00:00:00.")]
+GpuMemory = Annotated[
+    str | None, _request_option("SIZE", "Only cards with this much memory or more, like 40G.")
+]
+GpuType = Annotated[str | None, _request_option("NAME", "Only cards of this model, like A100.")]
+MaxRunning = Annotated[str | None, typer.Option(metavar="N", help="The most tasks to run at a time.")]
+RunWord = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's name or folder, the start of its name, or last.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 Name = Annotated[str | None, _request_option("TEXT", "A name for the job.")]
 Settings = Annotated[
     list[str] | None,
@@ -47,3 +59,10 @@ class ArgumentsAfterDashes(TyperCommand):
 
 def script_arguments(context: typer.Context) -> list[str]:
     return list(context.meta["script_arguments"])
+
+
+def asked_request(context: typer.Context) -> "Request":
+    """The request options that were given. They are read by name, so each command lists those that it takes."""
+    from jaxhpc.submission.request import RESOURCES, read_request
+
+    return read_request({name: context.params.get(name) for name in RESOURCES})

@@ -32,6 +32,10 @@ class Node:
         return bool(self.cards)
 
     @property
+    def in_job(self) -> bool:
+        return environment.scheduler_of_job() is not None
+
+    @property
     def simulated(self) -> bool:
         return bool(self.gpus) and not self.cards
 
@@ -49,7 +53,7 @@ class Node:
         if self.gpus:
             return f"{counted(self.gpus, 'simulated GPU')} on the CPU of {self.host} ({self.cpu})"
         if self.gpus is None:
-            return f"{self.host} ({self.cpu}); no GPU was asked for"
+            return f"no GPU asked for, on {self.host} ({self.cpu})"
         return f"the CPU of {self.host} ({self.cpu})"
 
 

@@ -28,7 +28,7 @@ class Work:
 def run_work(work: Work, supervisor: Supervisor) -> Ending:
     target, rank = work.target, supervisor.place.rank
     try:
-        node, changes = start_up(work.gpus, work.output)
+        node, changes = start_up(work.gpus if target.checks_gpus else None, work.output)
     except BadInput:
         raise
     except JaxhpcError as error:
@@ -41,8 +41,9 @@ def run_work(work: Work, supervisor: Supervisor) -> Ending:
     python = [sys.executable, "-u"]
     if not target.is_notebook:
         options = [word for name, value in work.parameters.items() for word in (f"--{name}", value)]
+        program = ["-P", "-m", target.module] if target.module else ["--", str(target.path)]
         return supervisor.run(
-            [*python, "--", str(target.path), *work.arguments, *options], changes, target.path.name
+            [*python, *program, *work.arguments, *options], changes, target.path.name or target.name
         )
 
     copy = work.output / (f"rank-{rank}" if rank else "") / target.path.name

@@ -39,6 +39,8 @@ class Site:
 
     name: str
     scheduler: str
+    source: str = ""
+    """The name or path by which it is found again."""
     partition: str | None = None
     account: str | None = None
     qos: str | None = None
@@ -53,6 +55,8 @@ class Site:
     add: Mapping[str, str | bool] = field(default_factory=dict)
     drop: Sequence[str] = ()
     defaults: Request = Request()
+    lab_address: str = "loopback"
+    login_host: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from jaxhpc.errors import BadInput
 from jaxhpc.files import plain_name
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.job import CardRules, Job, Request, Site, Slot
@@ -21,6 +22,10 @@ def standalone_job_file(
 ) -> str:
     """`word` is the target as it was typed."""
     target.check(parameters, arguments)
+    if site.scheduler == "slurm" and request.gpu_memory_mb:
+        raise BadInput(
+            "Slurm has no directive for a card's memory. Use --gpu-type, or jaxhpc submit, which looks it up."
+        )
     command = ["-m", "jaxhpc", "run", f"./{word}" if word.startswith("-") else word]
     if request.gpus is not None:
         command += ["--gpus", str(request.gpus)]

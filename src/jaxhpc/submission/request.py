@@ -8,6 +8,7 @@ from jaxhpc.errors import BadInput, suggest
 from jaxhpc.schedulers.job import Request, Site
 from jaxhpc.submission import units
 from jaxhpc.targets import Target
+from jaxhpc.wording import counted, duration
 
 _READERS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
     "gpus": ("gpus", partial(units.count, least=0)),
@@ -18,6 +19,7 @@ _READERS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
     "gpu_memory": ("gpu_memory_mb", units.megabytes),
     "gpu_type": ("gpu_type", units.card_name),
 }
+RESOURCES = tuple(_READERS)
 # HTCondor's own default for memory is too little even to import JAX.
 DEFAULTS = Request(nodes=1, cpus=1, memory_mb=4096)
 
@@ -43,3 +45,18 @@ def declared_request(target: Target) -> Request:
 def complete_request(asked: Request, site: Site, target: Target | None = None) -> Request:
     declared = declared_request(target) if target else Request()
     return asked.over(declared).over(site.defaults).over(DEFAULTS)
+
+
+def describe_request(request: Request) -> str:
+    parts = [
+        counted(request.gpus, "GPU") if request.gpus else "no GPU",
+        counted(request.cpus or 1, "core"),
+        f"{request.memory}",
+    ]
+    each = f" on each of {request.nodes} nodes" if request.spans_nodes else ""
+    limit = (
+        f"for at most {duration(request.seconds)}"
+        if request.seconds
+        else "and the site's own time limit, if any"
+    )
+    return f"{', '.join(parts)} of memory{each}, {limit}"

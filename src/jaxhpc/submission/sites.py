@@ -57,13 +57,13 @@ def _load(path: Path) -> Site:
             f'{path} names no scheduler. Add scheduler = "slurm", "htcondor" or "local" at the top.'
         )
     if path.parent == _PROFILES:
-        return Site(name=path.stem, **fields)
+        return Site(name=path.stem, source=path.stem, **fields)
     built_in = find_site(base)
     if fields.get("scheduler", built_in.scheduler) != built_in.scheduler:
         raise BadInput(
             f"{path}: the base {base!r} does not use the scheduler {fields['scheduler']!r}. Keep one."
         )
-    site = replace(built_in, name=path.stem, **fields)
+    site = replace(built_in, name=path.stem, source=str(path.absolute()), **fields)
     _check_scheduler_rules(site, path)
     return site
 
@@ -140,4 +140,6 @@ _READERS: dict[str, Callable[[object, str], Any]] = {
     "add": _directives,
     "drop": _texts,
     "defaults": read_request,
+    "lab_address": _one_of("loopback", "node"),
+    "login_host": _text,
 }

@@ -2,9 +2,10 @@
 
 import threading
 import time
+from collections.abc import Iterable
 
 from jaxhpc.schedulers import scheduler_named
-from jaxhpc.schedulers.states import UNFINISHED, Batch, BatchStates, TaskState
+from jaxhpc.schedulers.states import UNFINISHED, Batch, BatchStates
 from jaxhpc.schedulers.tools import SchedulerError
 
 _LONGEST_PAUSE = 30.0
@@ -18,14 +19,20 @@ class Watcher:
         self._known: dict[Batch, BatchStates] = {}
         self._ended: set[Batch] = set()
         self._lock = threading.Lock()
-        self._newest = self._refreshed = self._asked = time.monotonic()
+        self._newest = self._asked = time.monotonic()
+        self._refreshed = float("-inf")
+
+    def add(self, batches: Iterable[Batch]) -> None:
+        with self._lock:
+            for batch in batches:
+                if batch not in self._known:
+                    self._known[batch], self._newest = BatchStates(), time.monotonic()
+                    self._refreshed = min(self._refreshed, self._newest - 1.5)
 
     def states(self, batch: Batch, force: bool = False) -> BatchStates:
+        self.add([batch])
         with self._lock:
             now = time.monotonic()
-            if batch not in self._known:
-                self._known[batch], self._newest = BatchStates(others=TaskState("pending")), now
-                force = True
             # A young job is watched closely, and an old one seldom.
             pause = 0.2 if self._has_log else min(_LONGEST_PAUSE, max(2, (now - self._newest) / 10))
             if batch not in self._ended and now - self._refreshed > (0.1 if force else pause):

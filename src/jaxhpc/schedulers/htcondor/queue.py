@@ -87,9 +87,7 @@ def _compare_with_queue(batches: Sequence[Batch], found: dict[str, BatchStates])
                 why = "It waits for a machine" + (
                     "" if rejection == "undefined" else f": {rejection.strip()}"
                 )
-                logged = replace(
-                    logged, reason=f"{why}. For details: condor_q -better-analyze {batch.id}.{index}"
-                )
+                logged = replace(logged, reason=f"{why}. For details: condor_q -better-analyze {batch.id}")
             found[batch.id].tasks[index] = logged
 
 

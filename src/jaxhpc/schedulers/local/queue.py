@@ -1,6 +1,5 @@
 """Starts, watches and cancels local runners."""
 
-import fcntl
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from jaxhpc.environment import submission_environment
 from jaxhpc.errors import BadInput
+from jaxhpc.files import is_locked
 from jaxhpc.processor import usable_cores
 from jaxhpc.schedulers.event_log import EventLog
 from jaxhpc.schedulers.job import Job, Site
@@ -64,7 +64,7 @@ def submit(job_file: Path) -> str:
 def states(batches: Sequence[Batch], ask: bool) -> dict[str, BatchStates]:
     found = {}
     for batch in batches:
-        alive = _is_locked(batch.events)  # first, since a runner logs its last event before it exits
+        alive = is_locked(batch.events)  # first, since a runner logs its last event before it exits
         logged = _runner_log(batch.events).read()
         tasks = {
             i: _ORPHANED if task.state in UNFINISHED and not alive else task
@@ -73,17 +73,6 @@ def states(batches: Sequence[Batch], ask: bool) -> dict[str, BatchStates]:
         others = logged.others if logged.others.state != "pending" else _WAITING if alive else _ORPHANED
         found[batch.id] = BatchStates(tasks, others)
     return found
-
-
-def _is_locked(events: Path) -> bool:
-    try:
-        with events.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except OSError:  # locked, or a file system that cannot say
-        return True
-    return False
 
 
 def cancel_file(events: Path) -> Path:

@@ -1,0 +1,190 @@
+"""Commands that send work to a site: submit, retry and lab."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxhpc.cli import options, watching
+from jaxhpc.errors import BadInput
+from jaxhpc.wording import counted
+
+if TYPE_CHECKING:
+    from jaxhpc.records import Run
+    from jaxhpc.submission.submit import Choices
+
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for it, as jaxhpc wait does.")]
+
+
+def _warn(text: str) -> None:
+    print(f"jaxhpc: warning: {text}", file=sys.stderr)
+
+
+def _choices(context: typer.Context) -> "Choices":
+    from jaxhpc.submission import units
+    from jaxhpc.submission.submit import Choices
+    from jaxhpc.targets import parse_settings
+
+    given = context.params
+    cap = given.get("max_running")
+    return Choices(
+        site=given["site_name"],
+        request=options.asked_request(context),
+        name=given["name"],
+        settings=parse_settings(given.get("settings") or ()),
+        max_running=None if cap is None else units.count(cap, "--max-running", 1),
+    )
+
+
+def _announce(run: "Run", tasks: int, as_json: bool) -> None:
+    from jaxhpc.submission.request import describe_request
+
+    last = run.submissions()[-1]
+    site = last.provenance["profile"]["name"]
+    site += "" if site == last.scheduler else f" ({last.scheduler})"
+    print(
+        f"Submitted {run.name} to the {site} site: {counted(tasks, 'task')} with {describe_request(last.request)}.",
+        file=sys.stderr if as_json else sys.stdout,
+        flush=True,
+    )
+
+
+def _finish(run: "Run", wait: bool, as_json: bool) -> None:
+    if wait:
+        watching.wait(str(run.folder), as_json)
+    elif as_json:
+        print(json.dumps({"run": run.name, "folder": str(run.folder)}))
+    else:
+        print(f"Follow it with: jaxhpc status {run.name}")
+
+
+def submit(
+    context: typer.Context,
+    word: options.TargetWord,
+    site_name: options.SiteName = None,
+    gpus: options.Gpus = None,
+    nodes: options.Nodes = None,
+    cpus: options.Cpus = None,
+    mem: options.Memory = None,
+    time: options.Time = None,
+    gpu_memory: options.GpuMemory = None,
+    gpu_type: options.GpuType = None,
+    name: options.Name = None,
+    settings: options.Settings = None,
+    lists: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="NAME=A,B", help="A task for each combination of the lists."),
+    ] = None,
+    sweep_file: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="A task for each row, under a line of names.")
+    ] = None,
+    max_running: options.MaxRunning = None,
+    wait: Wait = False,
+    as_json: options.Json = False,
+) -> None:
+    """Freeze the code and submit it, as one job or a sweep."""
+    from jaxhpc.submission import submit as submission
+    from jaxhpc.submission.sweeps import make_sweep
+    from jaxhpc.targets import find_target
+
+    target, choices = find_target(word), _choices(context)
+    sweep = make_sweep(lists or (), sweep_file, choices.settings)
+    for note in sweep.notes:
+        print(f"jaxhpc: {note}", file=sys.stderr)
+    run = submission.submit(target, choices, sweep, options.script_arguments(context), _warn)
+    _announce(run, len(sweep.rows), as_json)
+    _finish(run, wait, as_json)
+
+
+def retry(
+    context: typer.Context,
+    word: options.RunWord,
+    site_name: options.SiteName = None,
+    gpus: options.Gpus = None,
+    nodes: options.Nodes = None,
+    cpus: options.Cpus = None,
+    mem: options.Memory = None,
+    time: options.Time = None,
+    gpu_memory: options.GpuMemory = None,
+    gpu_type: options.GpuType = None,
+    name: options.Name = None,
+    settings: options.Settings = None,
+    max_running: options.MaxRunning = None,
+    fresh_code: Annotated[
+        bool, typer.Option("--fresh-code", help="Take today's code, not the frozen copy.")
+    ] = False,
+    wait: Wait = False,
+    as_json: options.Json = False,
+) -> None:
+    """Submit again the tasks that failed, were cancelled or are held."""
+    from jaxhpc.records import find_run
+    from jaxhpc.submission import submit as submission
+
+    run = find_run(word)
+    if tasks := submission.retry(run, _choices(context), fresh_code, _warn):
+        _announce(run, len(tasks), as_json)
+    else:
+        print(
+            f"Nothing to retry: no task of {run.name} has failed, been cancelled or is held.", file=sys.stderr
+        )
+    _finish(run, wait, as_json)
+
+
+def lab(
+    context: typer.Context,
+    site_name: options.SiteName = None,
+    gpus: options.Gpus = None,
+    cpus: options.Cpus = None,
+    mem: options.Memory = None,
+    time: options.Time = None,
+    gpu_memory: options.GpuMemory = None,
+    gpu_type: options.GpuType = None,
+    name: options.Name = None,
+    attach: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Show how to reach a lab that was started earlier.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Start JupyterLab on a GPU node, and print how to reach it. By default: 1 GPU, 2 cores, 16G, 4 hours."""
+    from jaxhpc.records import find_run
+    from jaxhpc.schedulers.job import Request
+    from jaxhpc.submission import submit as submission
+    from jaxhpc.submission.lab import wait_for_lab
+    from jaxhpc.submission.sites import find_site
+    from jaxhpc.submission.sweeps import Sweep
+    from jaxhpc.targets import PROGRAMS
+
+    choices = _choices(context)
+    if attach:
+        if choices.request != Request():
+            raise BadInput(
+                "--attach shows a lab as it is, so it takes no request. Leave out one or the other."
+            )
+        run = find_run(attach)
+    else:
+        choices = replace(choices, request=choices.request.over(Request(nodes=1)))
+        run = submission.submit(PROGRAMS["lab"], choices, Sweep(), [find_site(site_name).lab_address], _warn)
+        _announce(run, 1, as_json)
+        print(f"If you leave, the job stays. Come back with: jaxhpc lab --attach {run.name}", file=sys.stderr)
+    connection = wait_for_lab(run, watching.each_change())
+    if as_json:
+        print(
+            json.dumps(
+                {
+                    "run": run.name,
+                    "folder": str(run.folder),
+                    "url": connection.url,
+                    "tunnel": connection.tunnel,
+                }
+            )
+        )
+        return
+    print(
+        f"\nIf your browser is on another machine, run this there and leave it running:\n\n  {connection.tunnel}\n"
+    )
+    print(
+        f"Then open:\n\n  {connection.url}\n\nGive the GPU back when you have finished: jaxhpc cancel {run.name}"
+    )

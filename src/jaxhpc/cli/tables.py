@@ -1,0 +1,148 @@
+"""A run's status as a table, as CSV and as JSON."""
+
+import csv
+import json
+import re
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+from jaxhpc.records import Run
+from jaxhpc.submission.status import TaskStatus, run_state
+from jaxhpc.wording import duration
+
+_WIDEST_CELL, _MOST_REASONS = 40, 10
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor, or fail to encode."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    # Plain text, since a sweep may have 100,000 rows, and people pipe them to sort and grep.
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def summary(tasks: Sequence[TaskStatus]) -> str:
+    counts = Counter(task.state for task in tasks)
+    return (
+        tasks[0].state
+        if len(tasks) == 1
+        else ", ".join(f"{n:,} {state}" for state, n in counts.most_common())
+    )
+
+
+def as_json(run: Run, tasks: Sequence[TaskStatus]) -> dict[str, Any]:
+    return {
+        "run": run.name,
+        "folder": str(run.folder),
+        "state": run_state(tasks),
+        "tasks": [
+            {
+                "task": task.number,
+                "state": task.state,
+                "exit_code": task.exit_code,
+                "reason": task.reason,
+                "parameters": task.parameters,
+                "result": task.result,
+                "folder": str(run.output(task.number)),
+                "seconds": task.seconds,
+                "peak_memory_mb": task.peak_mb,
+                "job": _job_id(task),
+            }
+            for task in tasks
+        ],
+    }
+
+
+def _job_id(task: TaskStatus) -> str | None:
+    """As the scheduler's own commands take it."""
+    attempt = task.attempt
+    if not (attempt and attempt.batch):
+        return None
+    separator = "." if attempt.submission.scheduler == "htcondor" else "_"
+    return attempt.batch.id + (f"{separator}{attempt.index}" if attempt.batch.size else "")
+
+
+def _user_columns(tasks: Sequence[TaskStatus]) -> tuple[list[str], list[list[Any]]]:
+    """The parameters, and then the results."""
+    results = [
+        t.result if isinstance(t.result, dict) else {} if t.result is None else {"result": t.result}
+        for t in tasks
+    ]
+    names = list(dict.fromkeys(name for task in tasks for name in task.parameters))
+    keys = list(dict.fromkeys(key for result in results for key in result))
+    rows = [
+        [*map(t.parameters.get, names), *map(result.get, keys)]
+        for t, result in zip(tasks, results, strict=True)
+    ]
+    return [
+        *names,
+        *(f"result.{key}" if key in (*names, "task", "state", "seconds") else key for key in keys),
+    ], rows
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def print_csv(tasks: Sequence[TaskStatus]) -> None:
+    names, rows = _user_columns(tasks)
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["task", "state", *names, "seconds", "peak_memory_mb"])
+    for task, row in zip(tasks, rows, strict=True):
+        writer.writerow(
+            [task.number, task.state, *map(_text, row), task.seconds and round(task.seconds, 1), task.peak_mb]
+        )
+
+
+def _cell(value: Any) -> str:
+    text = f"{value:.6g}" if isinstance(value, float) else _text(value)
+    return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
+
+
+def print_status(run: Run, tasks: Sequence[TaskStatus]) -> None:
+    names, rows = _user_columns(tasks)
+    table = [["task", "state", *names, "time", "peak memory"]]
+    for task, row in zip(tasks, rows, strict=True):
+        time = "" if task.seconds is None else duration(task.seconds)
+        table.append(
+            [
+                str(task.number),
+                task.state,
+                *map(_cell, row),
+                time,
+                f"{task.peak_mb:,} MB" if task.peak_mb else "",
+            ]
+        )
+    print(f"{run.name}: {summary(tasks)}\n")
+    print_table(table)
+    print_reasons(tasks)
+    print(f"\nOutputs: {printable(str(run.output(0) if len(tasks) == 1 else run.output(0).parent))}")
+
+
+def print_reasons(tasks: Sequence[TaskStatus]) -> None:
+    by_reason = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: task.state not in ("failed", "held")):
+        if task.reason:
+            by_reason[task.reason].append(task.number)
+    for reason, numbers in list(by_reason.items())[:_MOST_REASONS]:
+        reason = printable(reason).replace("--task N.", f"--task {numbers[0]}.")
+        print(f"\nTask{'s' * (len(numbers) > 1)} {_ranges(numbers)}:\n{textwrap.indent(reason, '  ')}")
+    if len(by_reason) > _MOST_REASONS:
+        print(f"\n{len(by_reason) - _MOST_REASONS} more reasons are in --json.")
+
+
+def _ranges(numbers: list[int]) -> str:
+    spans = [
+        [n for _, n in group]
+        for _, group in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    ]
+    texts = [str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in spans]
+    return ", ".join(texts[:12]) + ", ..." * (len(texts) > 12)

@@ -1,0 +1,71 @@
+"""The first process of a task from `jaxhpc submit`. It runs the work, and records how it ended."""
+
+import os
+import socket
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from jaxhpc.errors import JaxhpcError
+from jaxhpc.node.supervisor import Ending, Supervisor
+from jaxhpc.node.work import Work, run_work
+from jaxhpc.records import Outcome, Run, Submission
+from jaxhpc.schedulers.states import State
+from jaxhpc.targets import PROGRAMS, Target
+
+
+def _work(run: Run, submission: Submission, task: int) -> Work:
+    description, code = run.description, submission.code
+    changes = {}
+    if code is None:
+        target = PROGRAMS[description.target]
+    else:
+        target = Target(description.name, run.folder / code.target)
+        paths = [*(str(run.folder / path) for path in code.import_paths), os.environ.get("PYTHONPATH")]
+        if any(paths):
+            changes["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    parameters = run.parameters(task, submission)
+    return Work(
+        target, submission.request.gpus, run.output(task), parameters, description.arguments, changes=changes
+    )
+
+
+def main(folder: str, number: str) -> int:
+    run = Run(Path(folder))
+    submission = run.submission(int(number))
+    supervisor = Supervisor(run.folder / ".peers", submission.request.seconds)
+    place = supervisor.place
+    task = submission.tasks[place.index or 0]
+    begun = Outcome(submission.number, place.job, socket.gethostname(), time.time())
+
+    def record(ending: Ending) -> None:
+        state: State = "pending" if ending.runs_again else "failed" if ending.exit_code else "completed"
+        if state == "failed":
+            print(f"jaxhpc: {ending.reason}", file=sys.stderr, flush=True)
+        outcome = replace(
+            begun,
+            state=state,
+            exit_code=None if ending.runs_again else ending.exit_code,
+            reason=ending.reason,
+            cause=ending.cause,
+            failed_rank=ending.failed_rank,
+            signalled=bool(ending.signalled and not ending.cause),
+            seconds=time.time() - begun.started,
+            peak_mb=ending.peak_mb,
+        )
+        try:
+            run.save_outcome(task, place.rank, outcome)
+        except OSError as error:  # the exit status still tells the scheduler
+            print(f"jaxhpc: the outcome could not be recorded: {error}", file=sys.stderr)
+
+    try:
+        run.save_outcome(task, place.rank, begun)
+        ending = run_work(_work(run, submission, task), supervisor)
+    except (JaxhpcError, OSError) as error:
+        ending = Ending(1, f"It could not start: {error}")
+    return supervisor.finish(ending, record)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,94 @@
+from pathlib import Path
+
+import pytest
+from support import write
+
+from jaxhpc.errors import BadInput
+from jaxhpc.submission.sweeps import make_sweep
+
+CLEAN = "rate,model,seed\n0.5,big net,1\n0.001,é,2\n"
+SAME = {
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16 and tabs": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "old Mac": CLEAN.replace("\n", "\r"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n,,\n\n"),
+    "spaces": CLEAN.replace(",", " , "),
+    "quotes": '"rate", "model", "seed"\n"0.5", "big net", "1"\n"0.001", "é", "2"',
+    "title": "My sweep\n" + CLEAN,
+    "one-word title, padded": "Sweep,,\n,,\n" + CLEAN,
+    "title with a comma": "Rates to try, March 2026\n\n" + CLEAN.replace(",", ";"),
+    "comment": "# rates, models, and seeds\n" + CLEAN,
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+}
+
+
+def read(content):
+    Path("sweep.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
+    sweep = make_sweep([], Path("sweep.csv"), {})
+    return sweep.names, sweep.rows
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_gives_the_same_tasks(form):
+    assert read(SAME[form]) == (["rate", "model", "seed"], [["0.5", "big net", "1"], ["0.001", "é", "2"]])
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("a\n1\n2", [["1"], ["2"]]),
+        ("My sweep\na\n1\n2", [["1"], ["2"]]),
+        ("a\nx\ny", [["x"], ["y"]]),
+        ('a\n"[1,2]"', [["[1,2]"]]),
+    ],
+)
+def test_one_column(content, rows):
+    assert read(content) == (["a"], rows)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a,b\n", "no tasks"),
+        ("1,2\n3,4", "line 1, the header"),
+        ("learning rate,model\nfast,big\nslow,big", "line 1, the header: 'learning rate'"),
+        ("learning rate\nfast\nslow", "line 1, the header"),
+        ("a,a\n1,2", "line 1: two columns"),
+        ("a,b\n1,2\n3", "line 3 has no value for 'b'"),
+        ("a,b\n1,2\n0,5,4", "line 3: '4' stands under no name"),
+        ("a\n0,5\n0,1", "line 2: '5' stands under no name"),
+        ("a,b\n1,2\na,b\n3,4", "line 3 repeats the header"),
+        ('a,b\n1,"2\n3,4\n', "line 2: a value runs over"),
+        ("a;b\n1;1,500", "line 2: the comma in '1,500'"),
+        ('a,b\n1,"3,000"', "line 2: the comma or space"),
+        ("a;b\n1;1\xa0500,25", "line 2: the comma or space"),
+        ("a;b\n0.5;1,5", "line 2: the comma"),
+        ("Sweep\nrate\n1\n2", "lines 1 and 2"),
+        ("Sweep\n\nmodel\nbig\nsmall", "lines 1 and 3"),
+        (b"PK\x03\x04\x14\x00\x00\x00\x9d", "not a text file"),
+    ],
+)
+def test_what_is_unclear_names_its_line_and_cause(content, message):
+    with pytest.raises(BadInput, match=message):
+        read(content)
+
+
+def test_lists_multiply_in_order():
+    assert make_sweep(["a=1, 2", "b=x,y"], None, {}).rows == [["1", "x"], ["1", "y"], ["2", "x"], ["2", "y"]]
+
+
+@pytest.mark.parametrize(("lists", "settings"), [(["a=1,,2"], {}), (["a=1"], {"a": "2"})])
+def test_a_wrong_list_is_refused(lists, settings):
+    with pytest.raises(BadInput, match="--sweep"):
+        make_sweep(lists, None, settings)
+
+
+def test_a_sweep_past_the_limit_is_refused_before_it_is_expanded():
+    with pytest.raises(BadInput, match="1,000,000,000,000,000,000 tasks, and the limit is 100,000"):
+        make_sweep([f"p{i}=0,1,2,3,4,5,6,7,8,9" for i in range(18)], None, {})
+    with pytest.raises(BadInput, match="more than 100,000"):
+        make_sweep([], write("big.csv", "a\n" + "1\n" * 100_001), {})
