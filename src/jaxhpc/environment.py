@@ -32,10 +32,13 @@ def scheduler_of_job() -> str | None:
     return "slurm" if "SLURM_JOB_ID" in os.environ else None
 
 
+def gpu_names(listing: str) -> tuple[str, ...]:
+    """The names in a CUDA_VISIBLE_DEVICES. They are opaque: HTCondor's look like GPU-1a2b3c4d."""
+    return tuple(name for name in map(str.strip, listing.split(",")) if name not in _NO_GPU)
+
+
 def assigned_gpus() -> tuple[str, ...]:
-    """The visible GPUs' names. They are opaque: HTCondor's look like GPU-1a2b3c4d."""
-    names = (name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
-    return tuple(name for name in names if name not in _NO_GPU)
+    return gpu_names(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 
 
 def simulation_wanted() -> bool:

@@ -52,6 +52,7 @@ class Submission:
     max_running: int | None
     submitted: float
     provenance: dict[str, Any] = field(default_factory=dict)
+    cache: bool = False
     job: str | None = None
     error: str | None = None
     cancelled: bool = False

@@ -107,10 +107,15 @@ class Target:
                 ) from None
 
 
-PROGRAMS = {"lab": Target("lab", Path(), "jaxhpc.node.lab")}
+PROGRAMS = {
+    "lab": Target("lab", Path(), "jaxhpc.node.lab"),
+    "doctor": Target("doctor", Path(), "jaxhpc.cli.doctor_job", checks_gpus=False),
+}
 
 
 def find_target(word: str) -> Target:
+    if word == "doctor":
+        return PROGRAMS[word]
     path = Path(word).expanduser()
     if path.suffix in (".ipynb", ".py"):
         if not path.is_file():

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import CORE, ROOT, TUTORIALS, record_of, run, unavailable
+from support import CORE, ROOT, TUTORIALS, record_of, run, unavailable, write
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
@@ -48,10 +48,34 @@ def test_a_tutorial_runs_in_an_empty_folder(clone, source):
     assert "times as fast" in report.read_text()
 
 
+def install(clone, *options, status=0):
+    return run(
+        clone / "scripts/install.sh",
+        *options,
+        env={"JUPYTER_DATA_DIR": "jupyter"},
+        status=status,
+        timeout=1700,
+    )
+
+
+@pytest.mark.parametrize("tool", ["venv", pytest.param("micromamba", marks=pytest.mark.slow)])
+def test_the_installer_can_be_run_twice(clone, tool):
+    if tool != "venv" and not shutil.which(tool):
+        unavailable(f"{tool} is not on PATH")
+    for _ in range(2):
+        assert (
+            "JAX ran a kernel on the CPU"
+            in install(clone, "--cuda=cpu", "--with", tool, "--prefix", "my env").stdout
+        )
+    assert str(Path("my env/bin/python").absolute()) in Path("jupyter/kernels/jaxhpc/kernel.json").read_text()
+    assert "holds other files" in install(clone, "--prefix", clone, status=2).stderr
+    assert "Choose 13, 12 or cpu" in install(clone, "--cuda", "11", status=2).stderr
+
+
 @pytest.mark.slow
-def test_the_cluster_environment_can_be_created(clone, tmp_path):
+def test_the_cluster_environment_can_be_created(clone):
     tool = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None) or unavailable("no conda")
-    prefix = tmp_path / "env"
+    prefix = Path("env").absolute()
     run(
         tool,
         "env",
@@ -64,7 +88,16 @@ def test_the_cluster_environment_can_be_created(clone, tmp_path):
         cwd=clone,
         timeout=1700,
     )
-    assert (prefix / "cuda-compat/libcuda.so.1").exists()
+    report = install(clone, "--with", tool, "--prefix", prefix).stdout
+    assert (
+        "jax-cuda13-plugin" in report and f"in {prefix}/cuda-compat" in report and "\nwarning" not in report
+    )
+    assert (
+        "already has CUDA 13"
+        in install(clone, "--with", tool, "--prefix", prefix, "--cuda", "12", status=2).stderr
+    )
     run(prefix / "bin/jaxhpc", "run", "install", "--out", "out", env={"JAXHPC_SIMULATE_GPUS": "1"})
-    versions = record_of("out/01_install.ipynb")["versions"]
-    assert versions["python"].startswith("3.12.") and versions["jax-cuda13-plugin"] == versions["jaxlib"]
+    assert record_of("out/01_install.ipynb")["versions"]["python"].startswith("3.12.")
+    # The real plugin, in a job with no GPU.
+    script = write("s.py", "import jax; jax.numpy.ones(1)")
+    assert run(prefix / "bin/jaxhpc", "run", script, env={"SLURM_JOB_ID": "1"}).stderr == ""

@@ -4,6 +4,7 @@ import pytest
 from support import jaxhpc, python, write
 
 from jaxhpc import environment
+from jaxhpc.doctor.driver import read_driver
 from jaxhpc.doctor.probe import Probe, probe_jax
 from jaxhpc.errors import JaxhpcError
 from jaxhpc.node import startup
@@ -40,12 +41,6 @@ def test_code_that_wants_gpus_fails_in_a_job_that_asked_for_none():
     assert "Asked for 64 GPUs" in jaxhpc("run", "s.py", env={"SLURM_JOB_ID": "1"}, status=1).stderr
 
 
-def test_by_hand_an_unusable_card_is_an_error(monkeypatch):
-    monkeypatch.setattr(startup, "_has_card", lambda: True)
-    with pytest.raises(JaxhpcError, match="Asked for 64 GPUs"):
-        startup.prepare(64)
-
-
 def test_usable_cards_keep_their_names_and_the_cpu_backend(monkeypatch):
     os.environ.update(IN_A_JOB, JAX_PLATFORMS="cpu")
     monkeypatch.setattr(startup, "probe_jax", lambda _: Probe(("NVIDIA A100", "NVIDIA A100")))
@@ -75,7 +70,7 @@ def test_the_probe_runs_a_kernel():
 
 @pytest.mark.gpu
 def test_a_real_card_is_used():
-    if not startup._has_card():
+    if not read_driver(os.environ).cards:
         pytest.skip("no NVIDIA card")
     code = "import jaxhpc; n = jaxhpc.initialize(gpus=1); import jax\n"
     code += "print(n.on_gpu, jax.default_backend(), len(jax.devices('cpu')))"

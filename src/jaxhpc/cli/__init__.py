@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jaxhpc.cli import course, submitting, watching
+from jaxhpc.cli import course, doctor, submitting, watching
 from jaxhpc.cli.options import ArgumentsAfterDashes
 from jaxhpc.errors import JaxhpcError
 
@@ -28,6 +28,7 @@ for command in (
     watching.cancel,
     submitting.retry,
     submitting.lab,
+    doctor.doctor,
 ):
     app.command()(command)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxhpc.records import Run
     from jaxhpc.submission.submit import Choices
 
+Cache = Annotated[bool, typer.Option("--cache", help="Share compiled programs between tasks and runs.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for it, as jaxhpc wait does.")]
 
 
@@ -34,6 +35,7 @@ def _choices(context: typer.Context) -> "Choices":
         site=given["site_name"],
         request=options.asked_request(context),
         name=given["name"],
+        cache=given.get("cache", False),
         settings=parse_settings(given.get("settings") or ()),
         max_running=None if cap is None else units.count(cap, "--max-running", 1),
     )
@@ -82,6 +84,7 @@ def submit(
         Path | None, typer.Option(metavar="CSV", help="A task for each row, under a line of names.")
     ] = None,
     max_running: options.MaxRunning = None,
+    cache: Cache = False,
     wait: Wait = False,
     as_json: options.Json = False,
 ) -> None:
@@ -113,6 +116,7 @@ def retry(
     name: options.Name = None,
     settings: options.Settings = None,
     max_running: options.MaxRunning = None,
+    cache: Cache = False,
     fresh_code: Annotated[
         bool, typer.Option("--fresh-code", help="Take today's code, not the frozen copy.")
     ] = False,

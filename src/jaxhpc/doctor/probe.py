@@ -1,11 +1,12 @@
 """Tries JAX in a child process, so that a crash or a hang cannot take the caller with it."""
 
 import json
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from jaxhpc.processes import describe_exit
 
 # Listing devices is no proof: some drivers start, and fail only when a kernel is launched.
 _KERNEL = """
@@ -32,7 +33,11 @@ def probe_jax(environment: Mapping[str, str]) -> Probe:
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-c", _KERNEL],
-            env={**environment, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+            env={
+                **environment,
+                "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+                "JAX_ENABLE_COMPILATION_CACHE": "false",
+            },
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -41,8 +46,9 @@ def probe_jax(environment: Mapping[str, str]) -> Probe:
         )
     except subprocess.TimeoutExpired:
         return Probe(failure=f"JAX did not answer in {_SECONDS} s")
+    log = child.stderr if len(child.stderr) < 8000 else f"{child.stderr[:4000]}\n...\n{child.stderr[-4000:]}"
     if child.returncode < 0:
-        return Probe(failure=f"JAX was killed by {signal.Signals(-child.returncode).name}", log=child.stderr)
+        return Probe(failure=f"JAX {describe_exit(child.returncode)}", log=log)
     if child.returncode:
-        return Probe(failure=(child.stderr.strip().splitlines() or ["JAX failed"])[-1], log=child.stderr)
-    return Probe(tuple(json.loads(child.stdout.splitlines()[-1])), log=child.stderr)
+        return Probe(failure=(child.stderr.strip().splitlines() or ["JAX failed"])[-1], log=log)
+    return Probe(tuple(json.loads(child.stdout.splitlines()[-1])), log=log)

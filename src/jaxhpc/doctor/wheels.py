@@ -1,5 +1,6 @@
 """Which of JAX's CUDA wheels a driver and a card can run."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass
@@ -86,13 +87,15 @@ def installed_wheel() -> Wheel | None:
 
 
 def compat_in(folder: Path) -> Compat | None:
-    for library in folder.glob("libcuda.so.*.*") if "compat" in folder.name else ():
+    # conda's is cuda-compat, a toolkit's is compat, and a container's is compat/lib.
+    named = "compat" in folder.name or folder.parent.name == "compat"
+    for library in folder.glob("libcuda.so.*.*") if named else ():
         if found := re.fullmatch(r"libcuda\.so\.(\d+\.[\d.]+)", library.name):
             return Compat(folder, found[1])
     return None
 
 
 def installed_compat() -> Compat | None:
-    # A venv made from a conda Python has it in the base.
-    found = (compat_in(Path(prefix, "cuda-compat")) for prefix in (sys.prefix, sys.base_prefix))
-    return next(filter(None, found), None)
+    # A venv on top of a conda environment finds it there.
+    prefixes = filter(None, (sys.prefix, sys.base_prefix, os.environ.get("CONDA_PREFIX")))
+    return next(filter(None, (compat_in(Path(prefix, "cuda-compat")) for prefix in prefixes)), None)

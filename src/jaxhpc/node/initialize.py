@@ -1,12 +1,23 @@
 """`jaxhpc.initialize`: node start-up for code that is already running."""
 
+import ctypes
 import os
 import sys
+from pathlib import Path
 
 from jaxhpc import environment
+from jaxhpc.doctor import library_path
+from jaxhpc.doctor.driver import read_driver
 from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.node.startup import Node, already_checked, prepare, this_node
 from jaxhpc.wording import counted
+
+_JAX_SETTINGS = {
+    "JAX_PLATFORMS": str,
+    "JAX_NUM_CPU_DEVICES": int,
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": float,
+}
+_DRIVER_LIBRARIES = ("libcuda", "libnvidia-gpucomp", "libnvidia-nvvm", "libnvidia-ptxjitcompiler")
 
 
 def initialize(gpus: int | None = None) -> Node:
@@ -18,10 +29,10 @@ def initialize(gpus: int | None = None) -> Node:
     if gpus is not None and (isinstance(gpus, bool) or not isinstance(gpus, int) or gpus < 0):
         raise BadInput(f"gpus is {gpus!r}. Give the number of GPUs, 0 or more.")
     node = already_checked()
-    if node is None:
-        if gpus is None:
-            return this_node(None)
-        node = _check_running_jax(gpus) if _jax_has_started() else _configure(gpus)
+    if node is None and not _jax_has_started():
+        node = _configure(gpus)
+    elif node is None:
+        node = this_node(None) if gpus is None else _check_running_jax(gpus)
     if node.simulated:
         print(f"jaxhpc: using {node}. Times measured here are not a GPU's.")
     elif gpus is not None and node.gpus != gpus:
@@ -35,13 +46,26 @@ def _jax_has_started() -> bool:
     return bridge is not None and bool(bridge.backends_are_initialized())
 
 
-def _configure(gpus: int) -> Node:
+def _configure(gpus: int | None) -> Node:
     node, changes = prepare(gpus)
+    path_before = os.environ.get(library_path.VARIABLE)
     environment.adopt(environment.changed_environment(changes))
+    if os.environ.get(library_path.VARIABLE) != path_before:
+        _preload_driver()
     if jax := sys.modules.get("jax"):  # it read the environment when it was imported
-        jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
-        jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", -1)))
+        for name, read in _JAX_SETTINGS.items():
+            if value := changes.get(name):
+                jax.config.update(name.lower(), read(value))
     return node
+
+
+def _preload_driver() -> None:
+    """A running process ignores a new LD_LIBRARY_PATH, but reuses a library that it has already loaded."""
+    if libcuda := read_driver(os.environ).libcuda:
+        folder, version = Path(libcuda).parent, Path(libcuda).name.removeprefix("libcuda")
+        for name in _DRIVER_LIBRARIES:
+            if (folder / f"{name}{version}").exists():
+                ctypes.CDLL(str(folder / f"{name}{version}"), ctypes.RTLD_GLOBAL)
 
 
 def _check_running_jax(gpus: int) -> Node:

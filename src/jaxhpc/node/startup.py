@@ -7,12 +7,20 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from jaxhpc import environment
+from jaxhpc.doctor import facts, library_path, rules
+from jaxhpc.doctor.driver import Driver, read_driver
+from jaxhpc.doctor.privacy import without_secrets
 from jaxhpc.doctor.probe import probe_jax
+from jaxhpc.doctor.wheels import installed_compat, installed_wheel
 from jaxhpc.errors import JaxhpcError
+from jaxhpc.node.tuning import tuning
 from jaxhpc.processor import describe_cpu
 from jaxhpc.wording import counted
 
+Changes = dict[str, str | None]
 _CHECKED = "JAXHPC_CHECKED"
+# Left alone, the CUDA plugin prints a traceback on a node with no card.
+_CPU_ONLY: Changes = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,29 +69,40 @@ def this_node(gpus: int | None, cards: tuple[str, ...] = ()) -> Node:
     return Node(socket.gethostname(), describe_cpu(), gpus, cards, environment.assigned_gpus())
 
 
-def prepare(gpus: int | None) -> tuple[Node, dict[str, str | None]]:
-    """Returns the hardware, and the changes to the environment that make JAX use it."""
-    in_job = environment.scheduler_of_job() is not None
-    if gpus is None and not in_job:
-        return this_node(None), {}
-    if not gpus:
-        # Left alone, the CUDA plugin prints a traceback on a node with no card.
-        return this_node(gpus), {"JAX_PLATFORMS": "cpu"}
-    if environment.simulation_wanted() or not (in_job or _has_card()):
-        return this_node(gpus), {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(gpus)}
+def fit_to_node() -> Changes:
+    """The changes that suit this node when no number of GPUs is known. Nothing is checked."""
+    original = environment.original_environment()
+    driver = read_driver(original)
+    if not _has_card(driver):
+        return tuning(original) | _CPU_ONLY
+    return tuning(original) | library_path.fitted(driver, installed_wheel(), installed_compat(), original)
 
-    changes: dict[str, str | None] = {"JAX_PLATFORMS": "cuda,cpu"}
+
+def prepare(gpus: int | None) -> tuple[Node, Changes]:
+    """Returns the hardware, and the changes to the environment that make JAX use it."""
+    in_job, original = environment.scheduler_of_job() is not None, environment.original_environment()
+    if gpus is None:
+        if not in_job:
+            return this_node(None), fit_to_node()
+        gpus = len(environment.assigned_gpus()) or None  # a job that was given cards means to use them
+    changes = tuning(original)
+    if not gpus:
+        return this_node(gpus), changes | _CPU_ONLY
+    driver = None if environment.simulation_wanted() else read_driver(original)
+    if driver is None or not (in_job or _has_card(driver)):
+        return this_node(gpus), changes | _CPU_ONLY | {"JAX_NUM_CPU_DEVICES": str(gpus)}
+
+    changes |= facts.gpu_environment(driver, original)
     probe = probe_jax(environment.changed_environment(changes))
     if len(probe.cards) < gpus:
-        cause = probe.failure or ("it has no more" if probe.cards else "it has no NVIDIA card")
-        raise JaxhpcError(
-            f"Asked for {counted(gpus, 'GPU')}, but JAX sees {len(probe.cards) or 'none'} on "
-            f"{socket.gethostname()}: {cause}. To practise on the CPU, set {environment.SIMULATE}=1."
-        )
+        errors = [f for f in rules.judge(facts.gather(gpus, probe=probe)) if f.level == "error"]
+        diagnosis = "\n".join(f"{error.message}\n  -> {error.fix}" for error in errors)
+        sees = f"JAX sees {len(probe.cards) or 'none'} on {socket.gethostname()}"
+        raise JaxhpcError(f"Asked for {counted(gpus, 'GPU')}, but {sees}: {without_secrets(diagnosis)}")
     return this_node(gpus, probe.cards), changes
 
 
-def start_up(gpus: int | None, output: Path | None = None) -> tuple[Node, dict[str, str | None]]:
+def start_up(gpus: int | None, output: Path | None = None) -> tuple[Node, Changes]:
     """Returns the hardware, and the changes to the environment in which to start the user's code."""
     node, changes = prepare(gpus)
     changes[_CHECKED] = None if gpus is None else node.to_json()
@@ -100,5 +119,5 @@ def already_checked() -> Node | None:
     return node if (node.host, node.assigned) == (socket.gethostname(), environment.assigned_gpus()) else None
 
 
-def _has_card() -> bool:
-    return any(Path("/dev").glob("nvidia[0-9]*"))
+def _has_card(driver: Driver) -> bool:
+    return bool(driver.cards) or any(Path("/dev").glob("nvidia[0-9]*"))

@@ -28,19 +28,22 @@ class Work:
 def run_work(work: Work, supervisor: Supervisor) -> Ending:
     target, rank = work.target, supervisor.place.rank
     try:
-        node, changes = start_up(work.gpus if target.checks_gpus else None, work.output)
+        node, changes = start_up(work.gpus if target.checks_gpus else 0, work.output)
     except BadInput:
         raise
     except JaxhpcError as error:
         return Ending(1, str(error))
     assigned = f"; assigned GPUs: {', '.join(node.assigned)}" if node.assigned else ""
-    print(f"jaxhpc: running {target.name} with {node}{assigned}", flush=True)
+    if target.checks_gpus:
+        print(f"jaxhpc: running {target.name} with {node}{assigned}", flush=True)
     work.output.mkdir(parents=True, exist_ok=True)
     changes |= work.changes
     # Unbuffered, so that the log of a job that is killed holds what it printed.
     python = [sys.executable, "-u"]
     if not target.is_notebook:
         options = [word for name, value in work.parameters.items() for word in (f"--{name}", value)]
+        if not target.checks_gpus:  # it checks them itself
+            options = ["--gpus", str(work.gpus or 0)]
         program = ["-P", "-m", target.module] if target.module else ["--", str(target.path)]
         return supervisor.run(
             [*python, *program, *work.arguments, *options], changes, target.path.name or target.name

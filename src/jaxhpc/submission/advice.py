@@ -25,6 +25,8 @@ def with_next_step(task: TaskState, log: str, request: Request, run: str) -> Tas
         )
     elif task.exit_code in (-9, 137):
         step = f"If nobody killed it, it probably ran out of memory: {more_memory}"
+    elif task.reason.startswith(("Asked for", "doctor ")):
+        step = f"For details: jaxhpc logs {run}. When it is mended: {retry}"
     elif task.state == "held":
         step = f"To replace it with a new job: {retry}"
     else:

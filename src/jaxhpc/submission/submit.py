@@ -10,8 +10,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from jaxhpc.doctor import cache_check
 from jaxhpc.errors import BadInput, JaxhpcError
-from jaxhpc.files import new_run_folder, write_atomically
+from jaxhpc.files import new_run_folder, runs_folder, write_atomically
 from jaxhpc.processes import interrupts_deferred
 from jaxhpc.records import Code, Description, Run, Submission
 from jaxhpc.schedulers import scheduler_named
@@ -38,6 +39,7 @@ class Choices:
     name: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
     max_running: int | None = None
+    cache: bool = False
 
 
 def submit(
@@ -92,6 +94,7 @@ def retry(run: Run, choices: Choices, fresh_code: bool, warn: Callable[[str], No
         choices = Choices(
             request=choices.request.over(last.request),
             name=choices.name or description.name,
+            cache=choices.cache or last.cache,
             settings=last.settings | choices.settings,
             max_running=choices.max_running
             or next(filter(None, (s.max_running for s in reversed(earlier))), None),
@@ -144,6 +147,7 @@ def _fitted_job(
         python=sys.executable,
         folder=folder,
         max_running=choices.max_running,
+        environment={cache_check.VARIABLE: str(runs_folder() / ".cache")} if choices.cache else {},
         supervised=True,
     )
     scheduler_named(site.scheduler).refuse_impossible(job)
@@ -201,6 +205,7 @@ def _plan(
             max_running=job.max_running,
             submitted=time.time(),
             provenance=provenance,
+            cache=choices.cache,
         )
         scheduler = scheduler_named(site.scheduler)
         job = replace(

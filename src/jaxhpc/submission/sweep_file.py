@@ -18,7 +18,9 @@ _DELIMITERS = "\t;,|"  # in a tie the first wins, since a comma may be a decimal
 _COMMA_NUMBER = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 # Thousands, as a spreadsheet formats them. 128,256 is let through, as a list.
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(([, '\u202f]\d{3})+\.\d+|( \d{3})+,\d+|([, '\u202f]\d{3})*[, '\u202f]000)")
+_THOUSANDS = re.compile(
+    r"[-+]?[1-9]\d{0,2}(([, '\u202f]\d{3})+\.\d+|( \d{3})+,\d+|([, '\u202f]\d{3})*[, '\u202f]000)"
+)
 
 
 class _Row(NamedTuple):
@@ -86,7 +88,9 @@ def _rows(text: str, delimiter: str, path: Path) -> list[_Row]:
                 raise BadInput(
                     f"{path}, line {line}: a value runs over the end of the line. Close its quotes."
                 )
-            if (row := _Row(line, [cell.replace("\xa0", " ").strip().strip("\ufeff\u200b") for cell in cells])).filled:
+            if (
+                row := _Row(line, [cell.replace("\xa0", " ").strip().strip("\ufeff\u200b") for cell in cells])
+            ).filled:
                 rows.append(row)
             line = reader.line_num + 1
             if len(rows) > MOST_TASKS + 100:
@@ -106,7 +110,9 @@ def _is_number(text: str) -> bool:
 
 def _find_header(rows: list[_Row], path: Path) -> int:
     if len(rows) < 2:
-        raise BadInput(f"{path} has no tasks. It needs a line of names, and then a line of values for each task.")
+        raise BadInput(
+            f"{path} has no tasks. It needs a line of names, and then a line of values for each task."
+        )
     width = max(len(row.filled) for row in rows[:50])
     for index, (row, below) in enumerate(pairwise(rows)):
         if row.filled[0].startswith("#") and not any(map(_is_number, below.filled)):
@@ -125,7 +131,11 @@ def _is_title(row: _Row, below: _Row, width: int) -> bool:
 def _is_title_of_one_column(rows: list[_Row], path: Path) -> bool:
     """One column has no shape to tell a title by. The signs are a blank line, or a word above nothing but numbers."""
     first, second, *values = (row.filled[0] for row in rows)
-    if not values or _is_number(second) or not (rows[1].line > rows[0].line + 1 or all(map(_is_number, values))):
+    if (
+        not values
+        or _is_number(second)
+        or not (rows[1].line > rows[0].line + 1 or all(map(_is_number, values)))
+    ):
         return False
     if is_parameter_name(first) and is_parameter_name(second):
         raise BadInput(
@@ -151,7 +161,9 @@ def _values(row: _Row, columns: dict[int, str], path: Path) -> list[str]:
                 f"{path}, line {row.line} has no value for {name!r}. Fill it in, or remove the line."
             )
         if _THOUSANDS.fullmatch(value):
-            raise BadInput(f"{path}, line {row.line}: the comma or space in {value!r} would reach the script. Remove it.")
+            raise BadInput(
+                f"{path}, line {row.line}: the comma or space in {value!r} would reach the script. Remove it."
+            )
     return values
 
 

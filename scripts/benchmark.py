@@ -1,0 +1,60 @@
+"""The speed targets, each a ratio of two things measured side by side in this run.
+
+    python scripts/benchmark.py [GROUP...]
+
+The groups are the modules in scripts/benchmarks/. Those that need HTCondor start a practice cluster of their own.
+The exit status is 1 if a target is missed.
+"""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+
+from jaxhpc.processor import describe_cpu
+from jaxhpc.versions import installed_versions
+from jaxhpc.wording import duration
+
+# What is measured, what it is compared with, and the most that their ratio of times may be.
+TARGETS = {
+    "tutorials": {
+        "eigenvalues, tuned / the NumPy loop": 1 / 1.8,
+        "fused energy under jit / NumPy": 1 / 5,
+    },
+    "jobs": {
+        "map_array of 1,000 / bare condor_submit": 5,
+        "sweep of 1,000 / bare condor_submit": 5,
+        "status of one run / import jax": 0.5,
+        "status of 10,000 tasks / of 1,000": 12,
+    },
+}
+
+
+def main(groups: list[str]) -> int:
+    if unknown := set(groups) - TARGETS.keys():
+        print(f"There is no group {unknown.pop()!r}. Choose from: {', '.join(TARGETS)}", file=sys.stderr)
+        return 2
+    print(
+        describe_cpu(), "|", ", ".join(f"{name} {version}" for name, version in installed_versions().items())
+    )
+    ratios, missed = {}, 0
+    for group in groups or TARGETS:
+        print(f"\n{group}", flush=True)
+        for name, ours, theirs in import_module(f"benchmarks.{group}").measure():
+            ratios[name], most = ours / theirs, TARGETS[group].get(name)
+            verdict = (
+                "" if most is None else f"  target {most:.3g}: {'met' if ratios[name] <= most else 'MISSED'}"
+            )
+            missed += "MISSED" in verdict
+            print(
+                f"  {name:58} {duration(ours):>9} / {duration(theirs):<9} = {ratios[name]:.3g}{verdict}",
+                flush=True,
+            )
+    if output := os.environ.get("JAXHPC_OUTPUT"):
+        Path(output, "ratios.json").write_text(json.dumps(ratios, indent=1))
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,106 @@
+"""The doctor command."""
+
+import json
+import textwrap
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from jaxhpc.cli import options
+
+
+def doctor(
+    driver: Annotated[
+        str | None, typer.Option(metavar="V", help="Ask about nodes with this driver, like 535.")
+    ] = None,
+    gpu: Annotated[str | None, typer.Option(metavar="NAME", help="And this card, like A100.")] = None,
+    capability: Annotated[
+        str | None, typer.Option(metavar="C", help="Of this compute capability, like 8.0.")
+    ] = None,
+    site_name: options.SiteName = None,
+    as_json: options.Json = False,
+) -> None:
+    """Explain why JAX cannot see the GPU, and which wheel suits the cluster."""
+    from jaxhpc.doctor import choice
+
+    if (driver, gpu, capability) == (None, None, None):
+        report = examine(0, site_name)
+    else:
+        branch, card = choice.described_node(driver, gpu, capability)
+        report = {
+            "findings": list(map(asdict, choice.advise(branch, card))),
+            "wheels": choice.wheel_support(branch, [card]),
+        }
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_report(report)
+    raise typer.Exit(exit_status(report))
+
+
+def examine(gpus_asked: int, site_name: str | None) -> Any:
+    from jaxhpc.doctor import choice, facts, rules
+    from jaxhpc.doctor.findings import Finding
+    from jaxhpc.doctor.privacy import without_secrets
+    from jaxhpc.environment import scheduler_of_job
+    from jaxhpc.schedulers import scheduler_named, this_place
+    from jaxhpc.schedulers.tools import SchedulerError
+    from jaxhpc.submission.sites import find_site
+
+    site = None if scheduler_of_job() else find_site(site_name)
+    found = facts.gather(gpus_asked, this_place().cpus)
+    findings, pool = rules.judge(found), None
+    if site and site.scheduler != "local":
+        try:
+            machines = scheduler_named(site.scheduler).machines(site, with_gpus=True)
+            pool, remarks = choice.survey(
+                (g.name, g.capability, g.cuda) for machine in machines for g in machine.gpus
+            )
+        except SchedulerError as error:
+            remarks = [Finding("warning", f"The pool could not be read: {error}", "Try again later.")]
+        findings += remarks
+    return without_secrets(
+        {
+            "findings": list(map(asdict, findings)),
+            "wheels": choice.wheel_support(found.driver.branch, found.cards),
+            "pool": pool,
+            "facts": asdict(found) | {"scheduler": site.scheduler if site else found.job_scheduler},
+        }
+    )
+
+
+def exit_status(report: dict[str, Any]) -> int:
+    return int(any(finding["level"] == "error" for finding in report["findings"]))
+
+
+def print_report(report: dict[str, Any]) -> None:
+    from jaxhpc.cli.tables import print_table, printable
+
+    facts, rows = report.get("facts"), []
+    if facts:
+        driver = facts["driver"]
+        granted = f", {facts['cores_granted']} granted" if facts["cores_granted"] else ""
+        rows += [
+            ["Host", f"{facts['host']} (scheduler: {facts['scheduler']})"],
+            ["Versions", ", ".join(f"{name} {version}" for name, version in facts["versions"].items())],
+            ["Driver", driver["version"] or "none"],
+            *(
+                ["Card", f"{c['name']}, capability {c['capability']}, {c['memory_mb']:,} MB"]
+                for c in driver["cards"]
+            ),
+            ["libcuda", driver["libcuda"] or "none"],
+            ["cuda-compat", "{version} in {folder}".format(**facts["compat"]) if facts["compat"] else "none"],
+            ["Cores", f"{facts['cores_seen']} seen{granted}"],
+            *map(list, facts["variables"].items()),
+        ]
+    if not facts or facts["driver"]["cards"]:
+        rows += [[f"jax[{wheel}]", support] for wheel, support in report["wheels"].items()]
+    print_table(rows)
+    wrapper = textwrap.TextWrapper(
+        100, subsequent_indent=" " * 9, break_long_words=False, break_on_hyphens=False
+    )
+    for finding in report["findings"]:
+        print("\n" + wrapper.fill(f"{finding['level']:9}{printable(finding['message'])}"))
+        if finding["fix"]:
+            print(f"{'':9}-> {printable(finding['fix'])}")

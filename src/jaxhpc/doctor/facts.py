@@ -1,0 +1,86 @@
+"""Gathers what there is to know about this machine. It judges nothing."""
+
+import re
+import resource
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxhpc.doctor import cache_check, library_path
+from jaxhpc.doctor.driver import Card, Driver, read_driver
+from jaxhpc.doctor.probe import Probe, probe_jax
+from jaxhpc.doctor.wheels import Compat, Wheel, installed_compat, installed_wheel, wheel_among
+from jaxhpc.environment import changed_environment, original_environment, scheduler_of_job
+from jaxhpc.processor import cpuinfo, usable_cores
+from jaxhpc.versions import installed_versions
+
+# Only these are kept, since the rest of an environment may hold anything.
+_RELEVANT = re.compile(
+    r"LD_LIBRARY_PATH|CUDA_VISIBLE_DEVICES|(JAX|XLA)_\w+|(PJRT_)?NPROC|(?i:(https?|all|no|grpc)_proxy)"
+)
+
+
+@dataclass(frozen=True)
+class Facts:
+    host: str
+    versions: dict[str, str]
+    variables: dict[str, str]
+    driver: Driver
+    """As a plain `python` meets it, with the library path as it stands."""
+    probe: Probe
+    """JAX as a job meets it, after node start-up has fitted the library path."""
+    compat: Compat | None
+    compat_on_path: list[str]
+    other_cudas: dict[str, list[str]]
+    avx: bool
+    cores_seen: int
+    cores_granted: int | None
+    process_limit: int | None
+    job_scheduler: str | None
+    gpus_asked: int
+    damaged_cache: list[str]
+
+    @property
+    def wheel(self) -> Wheel | None:
+        return wheel_among(self.versions)
+
+    @property
+    def cards(self) -> tuple[Card, ...]:
+        return self.driver.visible(self.variables)
+
+
+def gpu_environment(driver: Driver, environment: Mapping[str, str]) -> dict[str, str | None]:
+    """The changes under which JAX uses this node's cards, and keeps its CPU backend."""
+    path = library_path.fitted(driver, installed_wheel(), installed_compat(), environment)
+    return {"JAX_PLATFORMS": "cuda,cpu", "JAX_PLATFORM_NAME": None, **path}
+
+
+def gather(gpus_asked: int = 0, cores_granted: int | None = None, probe: Probe | None = None) -> Facts:
+    environment = original_environment()
+    driver = read_driver(environment)
+    if probe is None:
+        changes = (
+            gpu_environment(driver, environment) if driver.visible(environment) else {"JAX_PLATFORMS": "cpu"}
+        )
+        probe = probe_jax(changed_environment(changes))
+    flags = cpuinfo("flags")  # only x86 has this field, and only x86 needs AVX
+    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    cache = environment.get(cache_check.VARIABLE)
+    return Facts(
+        host=socket.gethostname(),
+        versions=installed_versions(),
+        variables={name: value for name, value in sorted(environment.items()) if _RELEVANT.fullmatch(name)},
+        driver=driver,
+        probe=probe,
+        compat=installed_compat(),
+        compat_on_path=library_path.compat_entries(environment),
+        other_cudas=library_path.other_cudas(environment),
+        avx=flags is None or "avx" in flags.split(),
+        cores_seen=usable_cores(),
+        cores_granted=cores_granted,
+        process_limit=None if limit == resource.RLIM_INFINITY else limit,
+        job_scheduler=scheduler_of_job(),
+        gpus_asked=gpus_asked,
+        damaged_cache=[str(path) for path in cache_check.damaged_entries(Path(cache))] if cache else [],
+    )

@@ -1,0 +1,36 @@
+/* Stands in for NVIDIA's libnvidia-ml and libcuda. The node that it describes is read from the environment. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifndef CUINIT /* each libcuda has its own variable, so that a test can tell which one loaded */
+#define CUINIT "STAND_IN_CUINIT"
+#endif
+
+static int number(const char *name) { return getenv(name) ? atoi(getenv(name)) : 0; }
+
+int cuInit(unsigned flags) { return number(CUINIT); }
+
+int nvmlInitWithFlags(unsigned flags) {
+    if (number("STAND_IN_CRASH")) abort();
+    return number("STAND_IN_NVML");
+}
+const char *nvmlErrorString(int code) { return "stand-in error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { strncpy(out, getenv("STAND_IN_DRIVER"), size); return 0; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 2; return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) { *handle = (void *)(size_t)(index + 1); return 0; }
+int nvmlDeviceGetName(void *card, char *out, unsigned size) { strncpy(out, getenv("STAND_IN_GPU"), size); return 0; }
+int nvmlDeviceGetUUID(void *card, char *out, unsigned size) {
+    snprintf(out, size, "GPU-bbbb000%zu-0000-0000-0000-000000000000", (size_t)card + 1);
+    return 0;
+}
+int nvmlDeviceGetCudaComputeCapability(void *card, int *major, int *minor) {
+    *major = number("STAND_IN_CAPABILITY") / 10;
+    *minor = number("STAND_IN_CAPABILITY") % 10;
+    return 0;
+}
+int nvmlDeviceGetMemoryInfo(void *card, unsigned long long *total_free_used) {
+    total_free_used[0] = 40000ULL << 20;
+    total_free_used[2] = (unsigned long long)number("STAND_IN_USED_MB") << 20;
+    return 0;
+}

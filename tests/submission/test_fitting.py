@@ -1,0 +1,51 @@
+import pytest
+
+from jaxhpc.cards import find_card
+from jaxhpc.schedulers.job import CardRules, Job, Request, Site
+from jaxhpc.schedulers.slurm import pool, render
+from jaxhpc.submission import fitting
+
+SINFO = """\
+old1|32|190000|1-00:00:00|gpu:v100:4(S:0-1)|skylake
+mid1|64|500000|infinite|gpu:a100:4(S:0-1)|icelake
+big1|64|500000|infinite|gpu:a100:4(S:0-1),shard:16|icelake,80gb
+new1|96|900000|4:00:00|gpu:nvidia_h100_80gb_hbm3:8|(null)
+cpu1|96|900000|4:00:00|(null)|(null)
+"""
+
+
+@pytest.mark.parametrize(
+    ("asked", "lines"),
+    [
+        ({}, ["--gpus-per-node=1", "--exclude=old1"]),
+        ({"gpu_type": "H100"}, ["--gpus-per-node=nvidia_h100_80gb_hbm3:1"]),
+        ({"gpu_memory_mb": 80 * 1024}, ["--gpus-per-node=1", "--exclude=old1,mid1"]),
+        ({"gpu_type": "A100", "gpu_memory_mb": 80 * 1024}, ["--gpus-per-node=a100:1", "--exclude=mid1"]),
+    ],
+)
+def test_a_mixed_slurm_cluster_is_narrowed_to_cards_that_will_do(monkeypatch, asked, lines):
+    monkeypatch.setattr(pool, "run_tool", lambda *_: SINFO)
+    job = Job(
+        "a", [], Request(gpus=1, **asked), Site("slurm", "slurm"), ["log"], [], cards=CardRules(7.5, 13.0)
+    )
+    text = render(fitting.fit(job, any_card=True)[0])
+    assert [line[8:] for line in text.splitlines() if "--gpus" in line or "--exclude" in line] == lines
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB"),
+        ("a100_80", "A100-80GB"),
+        ("A100-PCIE-40GB", "A100"),
+        ("NVIDIA L40S", "L40S"),
+        ("NVIDIA RTX A4000", None),
+        ("NVIDIA RTX A1000", None),
+        ("rtx2080ti", "RTX 2080"),
+        ("rtxa6000", "A6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("GH200", "GH200"),
+    ],
+)
+def test_cards_are_known_by_their_many_names(name, card):
+    assert getattr(find_card(name), "name", None) == card
