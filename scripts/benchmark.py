@@ -28,6 +28,7 @@ TARGETS = {
         "status of one run / import jax": 0.5,
         "status of 10,000 tasks / of 1,000": 12,
     },
+    "checkpoints": {"a 50 ms step with update / without, on 2 processes": 1.02},
 }
 
 

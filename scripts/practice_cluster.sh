@@ -101,6 +101,9 @@ if ! running; then
     mkdir -p "$pool"/{bin,var,work}
     "${become[@]}" test -x "$pool" || die "$account cannot reach $pool. Choose another JAXHPC_PRACTICE_DIR."
     ((EUID != 0)) || chown "$account" "$pool"/{var,work}
+    # Checkpoints are kept by job id, so a new start must not hand out the old ids.
+    echo >>"$pool/starts"
+    first_job=$((($(wc -l <"$pool/starts") - 1) * 10000 + 1))
     write_wrapper "$config_setting"
     link_programs >&2
     trap 'stop; echo "practice_cluster.sh: $scheduler did not start; see $pool/var/log" >&2' EXIT

@@ -10,15 +10,14 @@ from unittest import mock
 import pytest
 from support import ROOT, run, unavailable
 
+_FLAT_NAMES = (
+    "CUDADriverVersion = 12.4\nCUDACapability = 8.0\nSTARTD_ATTRS = CUDADriverVersion CUDACapability"
+)
 # Each private cluster: its scheduler, extra configuration, and whether Slurm keeps accounts.
 CLUSTERS = {
     "htcondor": ("htcondor", "use POLICY : HOLD_IF_MEMORY_EXCEEDED", True),
-    "orangegrid": (
-        "htcondor",
-        "CUDADriverVersion = 12.4\nCUDACapability = 8.0\nSTARTD_ATTRS = CUDADriverVersion CUDACapability\n"
-        "DedicatedScheduler =\nSUBMIT_ALLOW_GETENV = false",
-        True,
-    ),
+    "orangegrid": ("htcondor", _FLAT_NAMES + "\nDedicatedScheduler =\nSUBMIT_ALLOW_GETENV = false", True),
+    "orangegrid-parallel": ("htcondor", _FLAT_NAMES + " DedicatedScheduler", True),
     "slurm": ("slurm", "", True),
     "slurm-no-accounting": ("slurm", "MaxArraySize=4\nMinJobAge=2", False),
 }

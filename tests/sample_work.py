@@ -87,3 +87,9 @@ def jax_facts():
     import jax
 
     return jax.device_count(), str(jax.numpy.ones(1).dtype)
+
+
+class RunsCode(Counter):
+    def __call__(self, code):
+        Path("supervisor").write_text(str(os.getppid()))
+        exec(code, {})

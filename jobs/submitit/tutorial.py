@@ -21,6 +21,8 @@ if len(sys.argv) != 2 or sys.argv[1] not in notebooks:
     sys.exit(f"{__doc__}\nTutorials found: {', '.join(notebooks) or 'none'}")
 notebook = notebooks[sys.argv[1]]
 wants = json.loads(notebook.read_bytes())["metadata"]["jaxhpc"]
+if "job" in wants:
+    sys.exit("That tutorial launches a script of its own. Use jobs/submitit/train.py.")
 
 executor = submitit.AutoExecutor("logs")
 executor.update_parameters(

@@ -26,7 +26,8 @@ answers() {
 
 start() {
     {
-        printf '%s\n' "RELEASE_DIR = $release" "POOL = $pool" "POOL_ACCOUNT = $account"
+        printf '%s\n' "RELEASE_DIR = $release" "POOL = $pool" "POOL_ACCOUNT = $account" \
+            "SCHEDD_CLUSTER_INITIAL_VALUE = $first_job"
         cat "$parts/condor_config" "$extra_config"
     } >"$pool/condor_config"
     install -m 644 "$parts/condor_gpus" "$pool/gpus"

@@ -43,6 +43,7 @@ nodes_idle() { [[ $("$as_pool_user" sinfo -h -p main -t idle -o '%D %t') == "2 i
 write_config() {
     cat >"$pool/slurm.conf" <<END
 ClusterName=practice
+FirstJobId=$first_job
 $plugin_setting
 SlurmctldHost=localhost($address)
 SlurmctldPort=$port

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxhpc.errors import JaxhpcError
+    from jaxhpc.node.checkpoints.checkpointer import Checkpointer
     from jaxhpc.node.initialize import initialize
     from jaxhpc.perf.timing import measure
     from jaxhpc.submission.functions.executor import executor
 
-__all__ = ["JaxhpcError", "executor", "initialize", "measure"]
+__all__ = ["Checkpointer", "JaxhpcError", "executor", "initialize", "measure"]
 
 # Loaded on first use, so that login-node commands start quickly and never import JAX.
 _MODULES = {
+    "Checkpointer": "node.checkpoints.checkpointer",
     "JaxhpcError": "errors",
     "executor": "submission.functions.executor",
     "initialize": "node.initialize",

@@ -25,6 +25,8 @@ class Target:
     module: str | None = None
     """For one of our own programs, which has no file to freeze."""
     checks_gpus: bool = True
+    request: Mapping[str, object] | None = None
+    """What it asks for, if it has no metadata to say so."""
 
     @property
     def is_notebook(self) -> bool:
@@ -47,9 +49,28 @@ class Target:
     @property
     def declared_request(self) -> object:
         """The resources that a notebook asks for in its metadata."""
-        if self.name == "lab" and self.module:
-            return {"gpus": 1, "cpus": 2, "mem": "16G", "time": "4h"}
-        return self.notebook.get("metadata", {}).get("jaxhpc", {}) if self.is_notebook else {}
+        declared = (
+            self.notebook.get("metadata", {}).get("jaxhpc", {}) if self.is_notebook else self.request or {}
+        )
+        return (
+            {name: v for name, v in declared.items() if name != "job"}
+            if isinstance(declared, dict)
+            else declared
+        )
+
+    def as_job(self) -> "Target":
+        """A notebook that itself launches a script names it under "job", and as a job it is that script."""
+        declared = self.notebook.get("metadata", {}).get("jaxhpc") if self.is_notebook else None
+        job = declared.get("job") if isinstance(declared, dict) else None
+        if job is None:
+            return self
+        if not isinstance(job, dict) or not (script := self.path.parent / str(job.get("script"))).is_file():
+            raise BadInput(
+                f"The 'job' in the metadata of {self.path} must name a 'script' that lies beside it."
+            )
+        return Target(
+            self.name, script, request={name: value for name, value in job.items() if name != "script"}
+        )
 
     @cached_property
     def parameters_cell(self) -> int | None:
@@ -108,7 +129,9 @@ class Target:
 
 
 PROGRAMS = {
-    "lab": Target("lab", Path(), "jaxhpc.node.lab"),
+    "lab": Target(
+        "lab", Path(), "jaxhpc.node.lab", request={"gpus": 1, "cpus": 2, "mem": "16G", "time": "4h"}
+    ),
     "doctor": Target("doctor", Path(), "jaxhpc.cli.doctor_job", checks_gpus=False),
 }
 

@@ -11,6 +11,7 @@ from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, writ
 
 pytestmark = pytest.mark.cluster
 SITES = ["htcondor", "orangegrid", "slurm"]
+LAUNCHING = {"multi_node": 2, "checkpoints": 1}  # their job files run a script, on this many nodes
 
 
 @pytest.fixture(autouse=True)
@@ -29,9 +30,10 @@ def submit_and_wait(path):
         run("condor_submit", path)
         (events,) = Path("logs").glob("*.events")
         run("condor_wait", "-wait", "280", events)
-        succeeded = "(return value 0)" in events.read_text()
-    (log,) = Path("logs").glob("*.log")
-    return log.read_text(), succeeded
+        succeeded = set(re.findall(r"\((return value \d+|signal \d+)\)", events.read_text())) == {
+            "return value 0"
+        }
+    return "".join(log.read_text() for log in sorted(Path("logs").glob("*.log"))), succeeded
 
 
 def job_file(site, name):
@@ -40,7 +42,7 @@ def job_file(site, name):
 
 
 @pytest.mark.tutorial
-@pytest.mark.parametrize("name", TUTORIALS)
+@pytest.mark.parametrize("name", [name for name in TUTORIALS if name not in LAUNCHING])
 @pytest.mark.parametrize("site", SITES)
 def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, site, name):
     use_cluster(site)
@@ -51,6 +53,26 @@ def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, s
     assert record["error"] is None and record["simulated"] and report.with_suffix(".html").exists()
     # HTCondor may reuse a slot that has more.
     assert len(record["assigned"]) >= json.loads(report.read_text())["metadata"]["jaxhpc"]["gpus"]
+
+
+@pytest.mark.tutorial
+@pytest.mark.parametrize("name", LAUNCHING)
+@pytest.mark.parametrize("site", SITES)
+def test_a_committed_job_file_trains_the_transformer(use_cluster, site, name):
+    use_cluster("orangegrid-parallel" if site == "orangegrid" and LAUNCHING[name] > 1 else site)
+    log, succeeded = submit_and_wait(job_file(site, name))
+    assert succeeded, log
+    assert log.count(f"the mesh is {{'data': {LAUNCHING[name]}, 'model': 2}}") == LAUNCHING[name]
+    (result,) = Path("runs").glob(f"{name}-*/result.json")
+    assert json.loads(result.read_text())["loss"] < 1
+
+
+@pytest.mark.tutorial
+@pytest.mark.parametrize(("site", "nodes"), [("local", 1), ("htcondor", 2), ("slurm", 2)])
+def test_the_submitit_launcher_trains_the_transformer(use_cluster, site, nodes):
+    use_cluster(site)
+    folder = re.search("are in (.*)", run(sys.executable, "jobs/submitit/train.py", nodes).stdout)[1]
+    assert json.loads(Path(folder, "result.json").read_text())["loss"] < 1
 
 
 @pytest.mark.parametrize("site", SITES)

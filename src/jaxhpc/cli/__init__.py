@@ -26,6 +26,7 @@ for command in (
     watching.logs,
     watching.wait,
     watching.cancel,
+    watching.evict,
     submitting.retry,
     submitting.lab,
     doctor.doctor,

@@ -1,14 +1,18 @@
 """Commands for the tutorials and stand-alone job files: init, run and jobfile."""
 
 import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxhpc.cli import options
 from jaxhpc.errors import BadInput
 from jaxhpc.wording import counted
+
+if TYPE_CHECKING:
+    from jaxhpc.node.supervisor import Ending
 
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or existing folder.")]) -> None:
@@ -20,6 +24,11 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or ex
     left = f", and left {counted(len(kept), 'file')} already there" if kept else ""
     print(f"Copied {counted(len(copied), 'file')} into {folder}{left}.")
     print(f"Next: cd {quote(str(folder))} && jupyter lab tutorials")
+
+
+def _say_why(name: str, ending: "Ending") -> None:
+    if ending.exit_code and not ending.runs_again:
+        print(f"jaxhpc: {name} failed. {ending.reason}", file=sys.stderr)
 
 
 def run(
@@ -34,12 +43,22 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="Where reports go. By default, a new folder under runs/."),
     ] = None,
+    time: options.Time = None,
+    batch: Annotated[
+        bool,
+        typer.Option(
+            "--batch", help="For job files: name the folder after the job, so that a requeue finds it."
+        ),
+    ] = False,
 ) -> None:
     """Run notebooks or scripts here and now. A notebook leaves an HTML report."""
     from jaxhpc.course import tutorials
-    from jaxhpc.files import new_run_folder, runs_folder
+    from jaxhpc.files import new_run_folder, plain_name, runs_folder
+    from jaxhpc.node.peers import peers_folder
     from jaxhpc.node.supervisor import Supervisor
     from jaxhpc.node.work import Work, run_work
+    from jaxhpc.schedulers import this_place
+    from jaxhpc.schedulers.states import REQUEUE
     from jaxhpc.submission.request import declared_request
     from jaxhpc.targets import find_target, parse_settings
 
@@ -49,6 +68,7 @@ def run(
             f"Say what to run: a notebook, a script, --all, or a tutorial ({', '.join(tutorials())})."
         )
     targets = list({target.path.resolve(): target for target in map(find_target, words)}.values())
+    targets = [target.as_job() if batch else target for target in targets]
     asked, parameters = options.asked_request(context), parse_settings(settings or ())
     arguments = options.script_arguments(context)
     counts = [asked.over(declared_request(target)).gpus for target in targets]
@@ -63,22 +83,24 @@ def run(
         if out and target.is_notebook and (out / target.path.name).resolve() == target.path.resolve():
             raise BadInput(f"The report would overwrite {target.path} itself. Choose another --out folder.")
 
-    folder = out or new_run_folder(targets[0].name if len(targets) == 1 else "report")
-    supervisor, status = Supervisor(runs_folder() / ".peers"), 0
+    place, status = this_place(), 0
+    name = targets[0].name if len(targets) == 1 else "report"
+    of_job = place.job and (batch or place.ranks > 1)
+    folder = out or (runs_folder() / f"{plain_name(name)}-{place.task}" if of_job else new_run_folder(name))
+    supervisor = Supervisor(peers_folder(place), asked.seconds)
     try:
         for target, count in zip(targets, counts, strict=True):
             ending = run_work(Work(target, count, folder, parameters, arguments, notebooks), supervisor)
-            if ending.exit_code and not ending.runs_again:
-                print(f"jaxhpc: {target.name} failed. {ending.reason}", file=sys.stderr)
-            if ending.runs_again:
-                raise typer.Exit(supervisor.finish(ending))
-            status |= bool(supervisor.finish(ending))
-            if ending.signalled:
+            code = supervisor.finish(ending, partial(_say_why, target.name))
+            if batch and (code == REQUEUE or ending.runs_again):
+                raise typer.Exit(code)
+            status |= bool(code)
+            if ending.signalled or ending.runs_again:
                 break
     finally:
         if notebooks and (folder / "index.html").exists():
             print(f"Report: {(folder / 'index.html').absolute()}")
-        elif out is None and folder.is_dir() and not any(folder.iterdir()):
+        elif not (out or of_job) and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
     raise typer.Exit(status)
 
@@ -103,7 +125,7 @@ def jobfile(
     from jaxhpc.submission.sites import find_site
     from jaxhpc.targets import find_target, parse_settings
 
-    target, site = find_target(word), find_site(site_name)
+    target, site = find_target(word).as_job(), find_site(site_name)
     asked = options.asked_request(context)
     request, parameters = complete_request(asked, site, target), parse_settings(settings or ())
     arguments = options.script_arguments(context)

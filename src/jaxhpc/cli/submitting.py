@@ -93,7 +93,7 @@ def submit(
     from jaxhpc.submission.sweeps import make_sweep
     from jaxhpc.targets import find_target
 
-    target, choices = find_target(word), _choices(context)
+    target, choices = find_target(word).as_job(), _choices(context)
     sweep = make_sweep(lists or (), sweep_file, choices.settings)
     for note in sweep.notes:
         print(f"jaxhpc: {note}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Commands for a run that has been submitted: status, logs, wait and cancel."""
+"""Commands for a run that has been submitted: status, logs, wait, cancel and evict."""
 
 import json
 import sys
@@ -129,7 +129,7 @@ def wait(word: options.RunWord, as_json: options.Json = False) -> None:
         TextColumn("{task.description}", markup=False),
     )
     try:
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
             line = bar.add_task("", total=run.description.tasks)
             for tasks in watch(run):
                 bar.update(
@@ -137,7 +137,7 @@ def wait(word: options.RunWord, as_json: options.Json = False) -> None:
                     completed=sum(task.state not in ACTIVE for task in tasks),
                     description=tables.summary(tasks),
                 )
-                if not console.is_terminal and run_state(tasks) in ACTIVE:
+                if not sys.stderr.isatty() and run_state(tasks) in ACTIVE:
                     show(tables.summary(tasks))
     except KeyboardInterrupt:
         print(f"jaxhpc: the run goes on. To stop it: jaxhpc cancel {run.name}", file=sys.stderr)
@@ -164,3 +164,14 @@ def cancel(word: options.RunWord) -> None:
         if stopped
         else f"{run.name} had already ended."
     )
+
+
+def evict(word: options.RunWord) -> None:
+    """Evict a run's running tasks, to see that they resume."""
+    from jaxhpc.records import find_run
+    from jaxhpc.submission import submit as submission
+
+    run = find_run(word)
+    if not (evicted := submission.evict(run)):
+        raise JaxhpcError(f"No task of {run.name} is running, so none was evicted.")
+    print(f"Evicted {counted(evicted, 'task')} of {run.name}, to run again.")

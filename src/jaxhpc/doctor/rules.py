@@ -270,7 +270,7 @@ def _cache(facts: Facts) -> Findings:
 def _proxy(facts: Facts) -> Findings:
     if {"http_proxy", "https_proxy", "grpc_proxy"} & {name.lower() for name in facts.variables}:
         message = "A proxy is set. jax.distributed would try to reach the other nodes through it, and stall."
-        yield Finding("info", message, "Add the coordinator's host to no_proxy.")
+        yield Finding("info", message, "Call jaxhpc.initialize(), which adds the coordinator to no_proxy.")
 
 
 def _jax(facts: Facts, explained: bool) -> Findings:

@@ -9,7 +9,9 @@ from jaxhpc import environment
 from jaxhpc.doctor import library_path
 from jaxhpc.doctor.driver import read_driver
 from jaxhpc.errors import BadInput, JaxhpcError
+from jaxhpc.node import rendezvous
 from jaxhpc.node.startup import Node, already_checked, prepare, this_node
+from jaxhpc.schedulers import this_place
 from jaxhpc.wording import counted
 
 _JAX_SETTINGS = {
@@ -20,11 +22,12 @@ _JAX_SETTINGS = {
 _DRIVER_LIBRARIES = ("libcuda", "libnvidia-gpucomp", "libnvidia-nvvm", "libnvidia-ptxjitcompiler")
 
 
-def initialize(gpus: int | None = None) -> Node:
-    """Makes sure that JAX will have `gpus` GPUs. Call it before the first JAX array is made.
+def initialize(gpus: int | None = None, *, timeout: float = 600) -> Node:
+    """Checks this node's GPUs, and joins the job's other processes. Call it before the first JAX array is made.
 
     By hand on a machine with no card, the GPUs are simulated by CPU devices. In a job, or where a card is
     there but unusable, it raises. A count given to `jaxhpc run` or to the job comes before `gpus`.
+    `timeout` is how many seconds to wait for the other processes.
     """
     if gpus is not None and (isinstance(gpus, bool) or not isinstance(gpus, int) or gpus < 0):
         raise BadInput(f"gpus is {gpus!r}. Give the number of GPUs, 0 or more.")
@@ -33,6 +36,14 @@ def initialize(gpus: int | None = None) -> Node:
         node = _configure(gpus)
     elif node is None:
         node = this_node(None) if gpus is None else _check_running_jax(gpus)
+    place = this_place()
+    if place.ranks > 1 and not rendezvous.has_joined(place):
+        if _jax_has_started():
+            raise JaxhpcError(
+                "JAX has already started, so this process cannot join the job's others. Call jaxhpc.initialize "
+                "before anything makes an array, and under submitit pass NumPy arrays, not JAX ones."
+            )
+        rendezvous.join(place, node, timeout)
     if node.simulated:
         print(f"jaxhpc: using {node}. Times measured here are not a GPU's.")
     elif gpus is not None and node.gpus != gpus:

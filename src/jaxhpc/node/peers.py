@@ -11,11 +11,19 @@ from jaxhpc.schedulers.states import Place
 PEERS = "JAXHPC_PEERS"
 
 
+def peers_folder(place: Place) -> Path:
+    """The supervisor's choice, or else one that every rank works out alike."""
+    if PEERS in os.environ:
+        return Path(os.environ[PEERS])
+    runs = Path(os.environ.get("JAXHPC_RUNS") or "runs").expanduser()
+    return Path(place.submitted_from, runs, ".peers").absolute()
+
+
 class Peers:
     def __init__(self, parent: Path, place: Place) -> None:
         self.parent = parent
         # Named for this start, so that a restarted job reads nothing that an earlier one left.
-        self.folder = parent / f"{place.job}_{place.index or 0}-{place.start}"
+        self.folder = parent / f"{place.task}-{place.start}"
 
     def post(self, name: str, message: Any) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -7,14 +7,18 @@ A supervisor (supervisor.py) passes the scheduler's signals on to the work. Work
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from jaxhpc.environment import scheduler_of_job
 from jaxhpc.processes import handled
+from jaxhpc.schedulers import scheduler_named, this_place
 from jaxhpc.schedulers.states import REQUEUE
 
+WARNING_SECONDS = 90
 LEAVE_AT = "JAXHPC_LEAVE_AT"
 REQUEUE_FILE = "JAXHPC_REQUEUE_FILE"
 EVICTION = (signal.SIGTERM, signal.SIGUSR2)
@@ -36,14 +40,26 @@ def forwarded(send: Callable[[int], object]) -> Iterator[None]:
 
 def time_to_leave() -> float | None:
     """When work that can save itself should do so, ahead of its time limit."""
-    return float(os.environ[LEAVE_AT]) if os.environ.get(LEAVE_AT) else None
+    if os.environ.get(LEAVE_AT):
+        return float(os.environ[LEAVE_AT])
+    ends_at = this_place().ends_at  # in a job file of the user's own
+    return ends_at and ends_at - min(WARNING_SECONDS, (ends_at - time.time()) / 4)
 
 
-def leave_for_requeue() -> NoReturn:
+def leave_for_requeue(
+    received: int | None = None, before_exit: Callable[[], object] = lambda: None
+) -> NoReturn:
+    """`received` is the signal that asked for this, if one did."""
     # A file, since a notebook's kernel has no exit status to give, and a script may exit with any.
     if path := os.environ.get(REQUEUE_FILE):
         Path(path).touch()
-    exit_now(REQUEUE)
+    with suppress(Exception):  # a rank that has already gone is no reason to stay
+        before_exit()
+    first, scheduler = this_place().rank == 0, scheduler_of_job()
+    # With no supervisor we ask for ourselves. After SIGTERM the scheduler has decided, perhaps to cancel.
+    if not path and first and scheduler and received != signal.SIGTERM:
+        scheduler_named(scheduler).requeue()
+    exit_now(REQUEUE if path or first else 0)
 
 
 def exit_now(status: int) -> NoReturn:

@@ -19,8 +19,8 @@ from jaxhpc.schedulers import scheduler_named, this_place
 from jaxhpc.schedulers.states import REQUEUE, Cause
 from jaxhpc.wording import duration
 
-WARNING_SECONDS = 90
 _GRACE_SECONDS = 4
+_SETTLE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Ending:
 
 class Supervisor:
     def __init__(
-        self, peers_folder: Path, seconds: float | None = None, warning: float = WARNING_SECONDS
+        self, peers_folder: Path, seconds: float | None = None, warning: float = signals.WARNING_SECONDS
     ) -> None:
         self.place = this_place()
         self.peers = Peers(peers_folder, self.place)
@@ -91,8 +91,8 @@ class Supervisor:
         code = child.returncode = os.waitstatus_to_exitcode(reaped[1])
         peak_mb = reaped[2].ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
         own = Ending(code, f"{name} {describe_exit(code)}." if code else "")
-        if code and verdict is None:
-            verdict = self._word_from_peers() or (self._out_of_time() if self._signalled else None)
+        if code and verdict is None and self._signalled:
+            verdict = self._out_of_time()
         return replace(verdict or own, peak_mb=peak_mb, signalled=self._signalled)
 
     def _out_of_time(self) -> Ending | None:
@@ -104,22 +104,45 @@ class Supervisor:
         return Ending(124, f"It reached its time limit of {duration(self._limit)}.", cause="time")
 
     def _word_from_peers(self) -> Ending | None:
+        """How the job ends, if another rank has decided that."""
         if self.place.ranks == 1:
             return None
-        if words := self.peers.read("ended-").values():
-            first = min(words, key=lambda word: (not word["runs_again"], word["at"]))
-            if first["runs_again"]:
-                return Ending(REQUEUE, runs_again=True)
-            return Ending(
-                1,
-                f"Rank {first['rank']} failed: {first['reason']}",
-                first["cause"],
-                failed_rank=first["rank"],
-            )
+        words = list(self.peers.read("ended-").values())
         # In an eviction the others leave too, and that is no failure.
-        if self._scheduler and not self._signalled and (rank := self._scheduler.failed_rank()) is not None:
-            return Ending(1, f"Rank {rank} was killed.", failed_rank=rank)
-        return None
+        lost = self._scheduler.failed_rank() if self._scheduler and not self._signalled else None
+        if lost is not None and all(word["rank"] != lost for word in words):
+            words.append(
+                {
+                    "rank": lost,
+                    "reason": "it was killed.",
+                    "cause": None,
+                    "runs_again": False,
+                    "order": [0, 0],
+                }
+            )
+        first = min(words, key=lambda word: (not word["runs_again"], word["order"]), default=None)
+        if first is None or first["rank"] == self.place.rank:
+            return None
+        if first["runs_again"]:
+            return Ending(REQUEUE, runs_again=True)
+        return Ending(
+            1, f"Rank {first['rank']} failed: {first['reason']}", first["cause"], failed_rank=first["rank"]
+        )
+
+    def _settle_with_peers(self, ending: Ending) -> Ending:
+        """One rank's death makes the others raise or abort, so the blame is given once all have had their say."""
+        rank = self.place.rank
+        killed = ending.exit_code < 0 and ending.exit_code != -signal.SIGABRT
+        raised_at = self.peers.read(f"raised-{rank}").get(f"raised-{rank}", time.time())
+        order = [2 if ending.failed_rank is not None or ending.signalled else int(not killed), raised_at]
+        if rank == 0 or not ending.runs_again:
+            word = {"rank": rank, "order": order, "reason": ending.reason, "cause": ending.cause}
+            with suppress(OSError):
+                self.peers.post(f"ended-{rank}", word | {"runs_again": ending.runs_again})
+        if ending.runs_again or ending.signalled:
+            return ending
+        time.sleep(_SETTLE_SECONDS)
+        return replace(self._word_from_peers() or ending, peak_mb=ending.peak_mb)
 
     def _judge(self, ending: Ending, asked_to_run_again: bool) -> Ending:
         if not (ending.exit_code and self._scheduler) or ending.failed_rank is not None:
@@ -134,20 +157,8 @@ class Supervisor:
     def finish(self, ending: Ending, record: Callable[[Ending], None] = lambda _: None) -> int:
         """Tells the other ranks and the scheduler. Returns the status to exit with."""
         first = self.place.rank == 0
-        if (
-            self.place.ranks > 1
-            and ending.exit_code
-            and ending.failed_rank is None
-            and (first or not ending.runs_again)
-        ):
-            word = {
-                "rank": self.place.rank,
-                "at": time.time(),
-                "reason": ending.reason,
-                "cause": ending.cause,
-            }
-            with suppress(OSError):
-                self.peers.post(f"ended-{self.place.rank}", word | {"runs_again": ending.runs_again})
+        if self.place.ranks > 1 and ending.exit_code:
+            ending = self._settle_with_peers(ending)
         record(ending)
         if not ending.runs_again:
             return min(ending.exit_code, 1) if ending.exit_code >= 0 else 128 - ending.exit_code

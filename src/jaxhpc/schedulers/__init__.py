@@ -45,6 +45,9 @@ class Scheduler(Protocol):
     def cancel(self, batch: Batch, index: int | None = None) -> None:
         """Cancels one task, or all. A job that has already ended is no error."""
 
+    def evict(self, batch: Batch, index: int) -> None:
+        """Does to a running task what a job of higher priority would."""
+
     # The rest are called inside a job.
 
     def place(self) -> Place: ...

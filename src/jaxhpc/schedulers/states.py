@@ -62,3 +62,9 @@ class Place:
     cpus: int | None = None
     ends_at: float | None = None
     """When the scheduler will stop the job, if it says."""
+    submitted_from: str = ""
+
+    @property
+    def task(self) -> str:
+        """Stays the same when the job is requeued."""
+        return f"{self.job}_{self.index}" if self.index else self.job

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from jaxhpc import course
 from jaxhpc.errors import BadInput
 from jaxhpc.files import plain_name
 from jaxhpc.schedulers import scheduler_named
@@ -9,6 +10,9 @@ from jaxhpc.schedulers.job import CardRules, Job, Request, Site, Slot
 from jaxhpc.targets import Target
 
 LOGS = "logs"
+_DEDICATED = (
+    "It waits for ever in a pool with no dedicated scheduler. Check: condor_status -af DedicatedScheduler"
+)
 
 
 def standalone_job_file(
@@ -29,6 +33,10 @@ def standalone_job_file(
     command = ["-m", "jaxhpc", "run", f"./{word}" if word.startswith("-") else word]
     if request.gpus is not None:
         command += ["--gpus", str(request.gpus)]
+    # The tutorials' own notebooks keep no checkpoints, so their files are spared the lines for resuming.
+    resumable = request.spans_nodes or not (target.is_notebook and word in course.tutorials())
+    if resumable:
+        command += ["--batch", *(["--time", f"{request.seconds}s"] if request.seconds else [])]
     for parameter, value in parameters.items():
         command += ["--set", f"{parameter}={value}"]
     if arguments:
@@ -45,7 +53,9 @@ def standalone_job_file(
         comments=[
             f"Runs {word} on the {site.name} site. What it makes lands under runs/.",
             f"Activate your environment, go to the folder with {LOGS}/ in it, and: {scheduler.SUBMIT} FILE",
+            *([_DEDICATED] if request.spans_nodes and site.scheduler == "htcondor" else []),
         ],
+        supervised=resumable,
         cards=CardRules(site.cuda13_capability),
     )
     return scheduler.render(job)

@@ -130,6 +130,15 @@ def cancel(run: Run) -> int:
     return len(attempts)
 
 
+def evict(run: Run) -> int:
+    """Returns how many tasks were running."""
+    attempts = [task.attempt for task in Tracker(run).refresh() if task.state == "running" and task.attempt]
+    for attempt in attempts:
+        if attempt.batch:
+            scheduler_named(attempt.submission.scheduler).evict(attempt.batch, attempt.index)
+    return len(attempts)
+
+
 def _new_code_folder(run: Run) -> str:
     return f"code-{len(list(run.folder.glob('code*'))) + 1}"
 

@@ -29,6 +29,7 @@ def place() -> Place:
         start=f"{ad.get('QDate', 0)}-{ad.get('NumShadowStarts', 0)}",
         rank=int(os.environ.get("_CONDOR_PROCNO", 0)),
         ranks=int(os.environ.get("_CONDOR_NPROCS", 1)),
+        submitted_from=ad.get("Iwd", ""),
         cpus=int(cpus) if cpus.isdigit() else None,
     )
 

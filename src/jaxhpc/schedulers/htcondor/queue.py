@@ -116,3 +116,7 @@ def cancel(batch: Batch, index: int | None = None) -> None:
     except SchedulerError as error:
         if not re.search(r"not found|Couldn't find/remove|already (marked|completed)", str(error)):
             raise
+
+
+def evict(batch: Batch, index: int) -> None:
+    run_tool("condor_vacate_job", f"{batch.id}.{index}")

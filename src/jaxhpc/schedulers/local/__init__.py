@@ -3,6 +3,7 @@
 from jaxhpc.schedulers.local.inside import failed_rank, limit_was_raised, place, requeue, will_run_again
 from jaxhpc.schedulers.local.queue import (
     cancel,
+    evict,
     explain,
     largest_array,
     machines,
@@ -13,7 +14,7 @@ from jaxhpc.schedulers.local.queue import (
 from jaxhpc.schedulers.local.script import render
 
 __all__ = [
-    "cancel", "explain", "failed_rank", "largest_array", "limit_was_raised", "machines", "place",
+    "cancel", "evict", "explain", "failed_rank", "largest_array", "limit_was_raised", "machines", "place",
     "refuse_impossible", "render", "requeue", "states", "submit", "will_run_again",
 ]  # fmt: skip
 

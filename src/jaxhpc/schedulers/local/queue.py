@@ -89,6 +89,11 @@ def cancel(batch: Batch, index: int | None = None) -> None:
         file.write(f"{'all' if index is None else index}\n")
 
 
+def evict(batch: Batch, index: int) -> None:
+    with cancel_file(batch.events).open("a") as file:
+        file.write(f"evict {index}\n")
+
+
 def largest_array(job: Job) -> int:
     return 2**31 - 1
 

@@ -22,6 +22,7 @@ from jaxhpc.schedulers.local.queue import cancel_file
 from jaxhpc.schedulers.states import REQUEUE, Place, TaskState
 
 _CANCELLED = TaskState("cancelled", "It was cancelled.")
+_EVICTED = (REQUEUE, -signal.SIGUSR2)  # the second, if it came before the supervisor was listening
 _GRACE_SECONDS = 8  # for the other ranks to say why they stop
 
 
@@ -82,6 +83,10 @@ class _Runner:
         for word in words[self.cancels_read :]:
             if word == "all":
                 self.stopping = True
+            elif word.startswith("evict "):
+                task = self.running.get(int(word.removeprefix("evict ")))
+                for rank in task.ranks if task else ():
+                    rank.send_signal(signal.SIGUSR2)
             elif (index := int(word)) in self.running or index in self.waiting:
                 if index in self.running:
                     self.running.pop(index).kill()
@@ -93,14 +98,14 @@ class _Runner:
     def _check(self, index: int) -> None:
         task = self.running[index]
         codes = [rank.poll() for rank in task.ranks]
-        if task.failure is None and (bad := [code for code in codes if code not in (None, 0, REQUEUE)]):
+        if task.failure is None and (bad := [code for code in codes if code not in (None, 0, *_EVICTED)]):
             task.failure, task.kill_at = bad[0], time.monotonic() + _GRACE_SECONDS
         if None in codes and time.monotonic() < task.kill_at:
             return
         self.running.pop(index).kill()
         if task.failure:
             self._log(index, TaskState("failed", f"It {describe_exit(task.failure)}.", task.failure))
-        elif REQUEUE in codes:
+        elif any(code in _EVICTED for code in codes):
             self.waiting.append(index)
             self._log(index, TaskState("pending", "It was requeued, and waits to run again."))
         else:

@@ -3,10 +3,10 @@
 from jaxhpc.schedulers.slurm.batch_script import render
 from jaxhpc.schedulers.slurm.inside import failed_rank, limit_was_raised, place, requeue, will_run_again
 from jaxhpc.schedulers.slurm.pool import machines, refuse_impossible
-from jaxhpc.schedulers.slurm.queue import cancel, explain, largest_array, states, submit
+from jaxhpc.schedulers.slurm.queue import cancel, evict, explain, largest_array, states, submit
 
 __all__ = [
-    "cancel", "explain", "failed_rank", "largest_array", "limit_was_raised", "machines", "place",
+    "cancel", "evict", "explain", "failed_rank", "largest_array", "limit_was_raised", "machines", "place",
     "refuse_impossible", "render", "requeue", "states", "submit", "will_run_again",
 ]  # fmt: skip
 

@@ -21,6 +21,7 @@ def place() -> Place:
         rank=int(variables.get("SLURM_PROCID", 0)) if ranks > 1 else 0,
         ranks=ranks,
         cpus=int(variables.get("SLURM_CPUS_PER_TASK") or variables.get("SLURM_CPUS_ON_NODE") or 0) or None,
+        submitted_from=variables.get("SLURM_SUBMIT_DIR", ""),
         ends_at=float(end) if end else None,
     )
 

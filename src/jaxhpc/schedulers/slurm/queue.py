@@ -120,3 +120,7 @@ def explain(ended: TaskState, log: str) -> TaskState:
 
 def cancel(batch: Batch, index: int | None = None) -> None:
     run_tool("scancel", batch.id if index is None or batch.size is None else f"{batch.id}_{index}")
+
+
+def evict(batch: Batch, index: int) -> None:
+    run_tool("scontrol", "requeue", f"{batch.id}_{index}" if batch.size else batch.id)

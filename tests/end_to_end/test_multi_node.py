@@ -1,0 +1,202 @@
+"""Two ranks of real JAX, and real evictions."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import sample_work
+from support import (
+    ROOT,
+    eventually,
+    evict,
+    finished,
+    jaxhpc,
+    queued,
+    run,
+    status,
+    submit,
+    write,
+    write_notebook,
+)
+
+import jaxhpc as package
+
+pytestmark = pytest.mark.cluster
+everywhere = pytest.mark.parametrize("site", ["local", "htcondor", "slurm"], indirect=True)
+
+SUM = """\
+import jaxhpc
+node = jaxhpc.initialize()
+import jax, numpy as np, os, signal, time
+from jax.experimental.multihost_utils import process_allgather
+def total():
+    return int(process_allgather(np.int32(jax.process_index() + 1)).sum())
+print("sum", total(), "devices", jax.device_count(), "cards", jax.config.values["jax_cuda_visible_devices"], flush=True)
+"""
+# Each rank has a random key of its own, which must come back to it.
+TRAIN = """\
+import jaxhpc
+jaxhpc.initialize()
+import jax, os, pathlib, time
+from jax.experimental.multihost_utils import process_allgather
+key = jax.random.key(jax.process_index())
+with jaxhpc.Checkpointer(every_steps=1000) as checkpoints:
+    key, step = checkpoints.restore(key)
+    print("start", step, flush=True)
+    assert key == jax.random.fold_in(jax.random.key(jax.process_index()), step) or step == 0
+    while not process_allgather(step > 0 and pathlib.Path("go").exists()).any():
+        step += 1
+        time.sleep(0.05)
+        checkpoints.update(step, jax.random.fold_in(jax.random.key(jax.process_index()), step))
+        pathlib.Path("stepped").touch()
+"""
+
+
+@pytest.fixture
+def site(request, use_cluster):
+    return use_cluster(request.param)
+
+
+@everywhere
+def test_two_jobs_on_one_host_each_meet_with_all_their_gpus(site):
+    name = submit(
+        write("s.py", SUM), "--nodes", "2", "--gpus", 2 if site == "local" else 1, "--sweep", "i=0,1"
+    )
+    finished(name)
+    assert (
+        jaxhpc("logs", name).stdout.count("sum 3 devices 4" if site == "local" else "sum 3 devices 2 cards 0")
+        == 4
+    )
+
+
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+@pytest.mark.parametrize(
+    ("options", "cards"),
+    [
+        ("-N2 --gpus-per-node=2", ["0,1", "0,1"]),
+        ("-N1 -n2 --gpus-per-node=2", ["0", "1"]),
+        ("-N1 -n2 --gpus-per-task=1", ["0", "0"]),
+    ],
+)
+def test_in_a_users_own_srun(site, options, cards):
+    printed = run("srun", *options.split(), sys.executable, write("s.py", SUM)).stdout
+    assert sorted(line.split()[-1] for line in printed.splitlines() if line.startswith("sum 3")) == cards
+
+
+@pytest.mark.parametrize("site", ["htcondor", "slurm"], indirect=True)
+def test_under_plain_submitit(site):
+    code = "import submitit\ne = submitit.AutoExecutor('logs')\ne.update_parameters(nodes=2, gpus_per_node=2, mem_gb=2)\n"
+    code += f"job = e.submit(exec, {SUM!r}, {{}})\njob.results()\nprint(job.stdout())"
+    assert run(sys.executable, "-c", code).stdout.count("sum 3 devices 4 cards 0,1") == 2
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("rank", "failure", "reason"),
+    [
+        (1, "raise ValueError('a bad ' + 'value')", "ValueError: a bad value"),
+        (0, "raise ValueError('a bad ' + 'value')", "ValueError: a bad value"),
+        (1, "os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
+    ],
+)
+def test_one_ranks_failure_ends_the_job_and_is_the_one_that_is_shown(site, rank, failure, reason):
+    code = (
+        SUM
+        + f"if jax.process_index() == {rank}:\n    open('failed', 'w').close()\n    {failure}\ntotal()\ntime.sleep(999)"
+    )
+    name = submit(write("s.py", code), "--nodes", "2")
+    eventually(Path("failed").exists)
+    job = status(name)["tasks"][0]["job"]
+    eventually(lambda: site == "local" or job not in queued(site), 60)  # plain JAX would stay for 300 s
+    (task,) = finished(name, 1)
+    assert task["reason"].startswith(f"Rank {rank} failed") and reason in task["reason"]
+    assert reason in jaxhpc("logs", name).stdout
+
+
+def losses(name):
+    path = Path("runs", name, "tasks/0/losses.csv")
+    return (
+        [line.split(",") for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+        if path.exists()
+        else []
+    )
+
+
+def starts(name):
+    return len({row[2] for row in losses(name)})
+
+
+@pytest.mark.parametrize(
+    ("site", "how"), [("htcondor", "evict"), ("slurm", "evict"), ("slurm", "time")], indirect=["site"]
+)
+def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, how):
+    script = write(
+        "train.py",
+        (ROOT / "tutorials/train_transformer.py")
+        .read_text()
+        .replace("sleep(pause)", "sleep(pause * os.path.exists('slow'))"),
+    )
+    options = [script, "--nodes", "2", "--gpus", "2", "--set", "steps=600", "--set", "pause=0.3", "--cache"]
+    baseline = submit(*options)
+    finished(baseline)
+    write("slow", "")
+    name = submit(*options, "--time", "1m" if how == "time" else "10m")
+    for start in (1, 2):
+        eventually(lambda start=start: starts(name) == start, 150)
+        if how == "evict":
+            evict(site, status(name)["tasks"][0]["job"])
+    eventually(lambda: starts(name) == 3, 150)
+    Path("slow").unlink()
+    finished(name)
+    assert [row[:2] for row in losses(name)] == [row[:2] for row in losses(baseline)] and len(
+        losses(name)
+    ) == 600
+
+
+@everywhere
+def test_a_cancelled_job_stays_cancelled_and_retry_resumes(site):
+    name = submit(write("s.py", TRAIN), "--nodes", "2")
+    eventually(Path("stepped").exists)
+    jaxhpc("evict", name)
+    eventually(lambda: jaxhpc("logs", name).stdout.count("\nstart ") == 4)
+    job = status(name)["tasks"][0]["job"]
+    jaxhpc("cancel", name)
+    eventually(lambda: site == "local" or job not in queued(site), 60)
+    assert finished(name, 1)[0]["state"] == "cancelled"
+    write("go", "")
+    jaxhpc("retry", name, "--wait")
+    assert "resuming from step" in jaxhpc("logs", name).stdout
+
+
+@pytest.mark.parametrize(
+    ("site", "path"), [("htcondor", "job.sub"), ("slurm", "job.sbatch")], indirect=["site"]
+)
+def test_a_stand_alone_job_file_resumes_a_notebook(site, path):
+    Path("logs").mkdir()
+    write(path, jaxhpc("jobfile", write_notebook("n.ipynb", TRAIN)).stdout)
+    job = (
+        run(*(["condor_submit", "-terse"] if site == "htcondor" else ["sbatch", "--parsable"]), path)
+        .stdout.split(".")[0]
+        .strip()
+    )
+    eventually(Path("stepped").exists)
+    evict(site, job)
+    eventually(lambda: "resuming from step" in "".join(log.read_text() for log in Path("logs").glob("*.log")))
+    write("go", "")
+    eventually(lambda: job not in queued(site))
+    (report,) = Path("runs").glob("*/n.ipynb")
+    assert json.loads(report.read_text())["metadata"]["jaxhpc_run"]["error"] is None
+
+
+@pytest.mark.parametrize("site", ["local"], indirect=True)
+def test_a_checkpointer_comes_before_submitits_checkpoint(site):
+    job = package.executor().submit(sample_work.RunsCode(), TRAIN + "print('finished')")
+    eventually(Path("stepped").exists)
+    os.kill(int(Path("supervisor").read_text()), signal.SIGUSR2)
+    eventually(lambda: "resuming from step" in job.stdout())
+    write("go", "")
+    job.result()
+    assert "finished" in job.stdout() and not Path("checkpointed").exists()
