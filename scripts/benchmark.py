@@ -29,6 +29,7 @@ TARGETS = {
         "status of 10,000 tasks / of 1,000": 12,
     },
     "checkpoints": {"a 50 ms step with update / without, on 2 processes": 1.02},
+    "preflight": {"preflight of 64 layers / a bare compile in a fresh process": 3},
 }
 
 

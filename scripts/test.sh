@@ -45,14 +45,14 @@ find_python() {
     printf '%s\n' "$own"/*/bin/python | head -n 1
 }
 
-make_environment() { # NAME PYTHON_VERSION
+make_environment() { # NAME PYTHON_VERSION EXTRAS
     local python
     if [[ ! -x $state/$1/bin/python ]]; then
         python=$(find_python "$2")
         "$uv" venv --quiet --clear --python "$python" "$state/$1"
     fi
     "$uv" pip install --quiet --link-mode copy --compile-bytecode --python "$state/$1" --upgrade \
-        --reinstall-package jaxhpc "$(echo "$state"/dist/*.whl)[test]"
+        --reinstall-package jaxhpc "$(echo "$state"/dist/*.whl)[$3]"
 }
 
 run_pytest() { # NAME ARGS...
@@ -67,7 +67,7 @@ tar --create --exclude-vcs --exclude-from <(sed '/^!/d; /^logs/d; s,/$,,' .gitig
 cp .gitignore "$checkout"
 ((EUID != 0)) || chown -R nobody "$checkout"
 "$uv" build --quiet --wheel --out-dir "$state/dist" "$checkout"
-make_environment newest 3.12
+make_environment newest 3.12 test
 
 if (($# > 0)) && [[ $1 != --quick ]]; then
     run_pytest newest "$@"
@@ -81,10 +81,17 @@ bin=$state/newest/bin
 "$bin/shellcheck" --external-sources .ci/run scripts/*.sh scripts/practice/*.sh jobs/slurm/*.sbatch
 
 if (($# > 0)); then
-    run_pytest newest --numprocesses 2 -m 'not (slow or cluster or tutorial or browser or install)'
+    run_pytest newest --numprocesses 2 -m 'not (slow or cluster or tutorial or browser or install or compiler)'
     exit
 fi
-make_environment oldest 3.11
-run_pytest oldest --numprocesses 2 -m 'oldest_too'
+make_environment oldest 3.11 test
 run_pytest newest --durations 0 -m alone
-run_pytest newest --numprocesses 3 --durations 10 -m 'not (slow or alone)'
+run_pytest oldest --numprocesses 2 -m oldest_too
+run_pytest newest --numprocesses 3 --durations 10 -m 'not (slow or alone or compiler)'
+
+# Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
+make_environment newest-compiler 3.12 test,preflight
+make_environment oldest-compiler 3.11 test,preflight
+for environment in newest-compiler oldest-compiler; do
+    JAX_PLATFORMS=cpu run_pytest $environment --numprocesses 2 -m compiler
+done

@@ -10,6 +10,8 @@ from unittest import mock
 import pytest
 from support import ROOT, run, unavailable
 
+from jaxhpc.versions import installed_versions
+
 _FLAT_NAMES = (
     "CUDADriverVersion = 12.4\nCUDACapability = 8.0\nSTARTD_ATTRS = CUDADriverVersion CUDACapability"
 )
@@ -111,3 +113,9 @@ def page():
         browser = playwright.chromium.launch(executable_path=chromium)
         yield browser.new_page()
         browser.close()
+
+
+@pytest.fixture
+def gpu_compiler():
+    if not any("jax-cuda" in name for name in installed_versions()):
+        unavailable("the preflight extra is not installed")

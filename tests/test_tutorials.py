@@ -29,6 +29,14 @@ def test_passes_plain_nbconvert(name, tmp_path):
     ]
 
 
+@pytest.mark.compiler
+@pytest.mark.usefixtures("gpu_compiler")
+@pytest.mark.parametrize("name", ["offloading", "meshes"])
+def test_the_preflight_sections_run_with_the_gpu_compiler(name):
+    printed = jaxhpc("run", name, env={"JAXHPC_SIMULATE_GPUS": "1"}).stdout
+    assert "is skipped" not in printed and "Traceback" not in printed
+
+
 @pytest.mark.parametrize("name", TUTORIALS)
 def test_has_the_common_shape(name):
     notebook = json.loads(TUTORIALS[name].read_text())

@@ -18,6 +18,7 @@ link_programs() {
 # The command line shows that the recorded process id has not gone to another program.
 running() { [[ -s $pid_file ]] && grep -qszxF -- "$pid_file" "/proc/$(<"$pid_file")/cmdline"; }
 stopped() { ! running; }
+queue_empty() { [[ -z $(timeout 5 "$as_pool_user" condor_q -af ClusterId -limit 1) ]]; }
 
 answers() {
     [[ -e $pool/var/log/.collector_address && $("$as_pool_user" condor_status -af Name) &&
@@ -39,6 +40,8 @@ start() {
 
 stop() {
     running || return 0
-    kill -QUIT "$(<"$pid_file")" # the master ends its daemons, and they end their jobs
+    # A shutdown can leave a parallel job's processes behind, so the jobs are removed first.
+    if timeout 10 "$as_pool_user" condor_rm -all >/dev/null 2>&1; then wait_for 15 queue_empty || true; fi
+    kill -QUIT "$(<"$pid_file")" # the master ends its daemons
     wait_for 30 stopped || die "condor_master is still running; see $pool/var/log/MasterLog"
 }

@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from jaxhpc.errors import JaxhpcError
     from jaxhpc.node.checkpoints.checkpointer import Checkpointer
     from jaxhpc.node.initialize import initialize
+    from jaxhpc.perf.preflight import preflight
     from jaxhpc.perf.timing import measure
     from jaxhpc.submission.functions.executor import executor
 
-__all__ = ["Checkpointer", "JaxhpcError", "executor", "initialize", "measure"]
+__all__ = ["Checkpointer", "JaxhpcError", "executor", "initialize", "measure", "preflight"]
 
 # Loaded on first use, so that login-node commands start quickly and never import JAX.
 _MODULES = {
@@ -19,6 +20,7 @@ _MODULES = {
     "executor": "submission.functions.executor",
     "initialize": "node.initialize",
     "measure": "perf.timing",
+    "preflight": "perf.preflight",
 }
 
 

@@ -62,11 +62,16 @@ def submission_environment() -> dict[str, str]:
     return {name: value for name, value in environment.items() if not _OF_THIS_JOB.fullmatch(name)}
 
 
-def changed_environment(changes: Mapping[str, str | None]) -> dict[str, str]:
+def changed_environment(changes: Mapping[str, str | None], on_top: bool = False) -> dict[str, str]:
     """The original environment with `changes` (None unsets), and a note of how to undo them.
 
     Without the note, a CPU job's JAX_PLATFORMS=cpu would travel into a GPU job submitted from it.
+    With `on_top`, earlier changes stay, such as those of this process's supervisor.
     """
+    if on_top:
+        changes = {name: os.environ.get(name) for name in json.loads(os.environ.get(_UNDO, "{}"))} | dict(
+            changes
+        )
     environment = original_environment()
     undo = json.dumps({name: environment.get(name) for name in changes})
     return _apply(environment, {**changes, _UNDO: undo})

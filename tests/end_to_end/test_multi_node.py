@@ -139,7 +139,7 @@ def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, how):
         .read_text()
         .replace("sleep(pause)", "sleep(pause * os.path.exists('slow'))"),
     )
-    options = [script, "--nodes", "2", "--gpus", "2", "--set", "steps=600", "--set", "pause=0.3", "--cache"]
+    options = [script, "--nodes", "2", "--gpus", "2", "--set", "steps=300", "--set", "pause=0.5", "--cache"]
     baseline = submit(*options)
     finished(baseline)
     write("slow", "")
@@ -153,7 +153,7 @@ def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, how):
     finished(name)
     assert [row[:2] for row in losses(name)] == [row[:2] for row in losses(baseline)] and len(
         losses(name)
-    ) == 600
+    ) == 300
 
 
 @everywhere

@@ -55,6 +55,11 @@ def test_usable_cards_keep_their_names_and_the_cpu_backend(monkeypatch):
         startup.start_up(3)
 
 
+def test_initialize_keeps_what_the_supervisor_set():
+    write("s.py", "import jaxhpc, os; jaxhpc.initialize(gpus=2); print(os.environ['JAXHPC_OUTPUT'])")
+    assert jaxhpc("run", "s.py", "--out", "out", env=SIMULATED).stdout.endswith("/out\n")
+
+
 def test_start_ups_changes_can_be_undone():
     os.environ.update(SIMULATED, JAX_PLATFORMS="cuda")
     before = dict(os.environ)

@@ -60,7 +60,7 @@ def _jax_has_started() -> bool:
 def _configure(gpus: int | None) -> Node:
     node, changes = prepare(gpus)
     path_before = os.environ.get(library_path.VARIABLE)
-    environment.adopt(environment.changed_environment(changes))
+    environment.adopt(environment.changed_environment(changes, on_top=True))
     if os.environ.get(library_path.VARIABLE) != path_before:
         _preload_driver()
     if jax := sys.modules.get("jax"):  # it read the environment when it was imported

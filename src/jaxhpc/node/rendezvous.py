@@ -42,6 +42,8 @@ def join(place: Place, node: Node, timeout: float) -> None:
         flush=True,
     )
 
+    if not node.on_gpu:  # on CPU devices, ranks that load a program from the cache hang in its collectives
+        jax.config.update("jax_enable_compilation_cache", False)
     jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # Left to detect Slurm, JAX would take one GPU for each process.

@@ -1,0 +1,117 @@
+"""A traced program, as a list of steps with rough costs and the user's lines."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxhpc.perf.preflight.gpus import Gpu
+from jaxhpc.perf.preflight.source import is_library, users_line
+
+FACTORISATIONS = ("eig", "eigh", "svd", "qr", "geqrf", "cholesky", "lu", "schur", "hessenberg", "tridiagonal")
+
+
+def _bytes(value: Any) -> int:
+    return math.prod(value.shape) * int(value.dtype.itemsize) if hasattr(value, "dtype") else 0
+
+
+@dataclass(eq=False)
+class Step:
+    equation: Any
+    outer: "Step | None"
+    inner: list["Step"] = field(default_factory=list)
+    library: str = ""
+    """The file of the library function that this step calls, if it calls one."""
+
+    @property
+    def primitive(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @property
+    def operand(self) -> Any:
+        return self.equation.invars[0].aval
+
+    def enclosing(self) -> Iterator["Step"]:
+        if self.outer:
+            yield self.outer
+            yield from self.outer.enclosing()
+
+    @property
+    def source(self) -> str:
+        # A library's jitted function is traced once, so the steps inside it carry its first caller's line.
+        chain = [self, *self.enclosing()]
+        first = max(
+            (index for index, step in enumerate(chain) if step.library and step.primitive == "jit"), default=0
+        )
+        tracebacks = filter(None, (step.equation.source_info.traceback for step in chain[first:]))
+        return users_line(
+            (frame.file_name, frame.line_num) for traceback in tracebacks for frame in traceback.frames
+        )
+
+    @property
+    def flops(self) -> float:
+        """Of matrix work alone."""
+        if self.primitive == "dot_general":
+            contracted = self.equation.params["dimension_numbers"][0][0]
+            return (
+                2.0
+                * math.prod(self.equation.outvars[0].aval.shape)
+                * math.prod(self.operand.shape[d] for d in contracted)
+            )
+        if self.primitive == "conv_general_dilated":
+            kernel = self.equation.invars[1].aval.shape
+            features = kernel[self.equation.params["dimension_numbers"].rhs_spec[0]]
+            return 2.0 * math.prod(self.equation.outvars[0].aval.shape) * math.prod(kernel) / max(1, features)
+        return (
+            float(math.prod(self.operand.shape) * min(self.operand.shape[-2:]))
+            if self.primitive in FACTORISATIONS
+            else 0.0
+        )
+
+    def seconds(self, gpu: Gpu) -> float:
+        """Nothing is taken to be fused, so this errs on the long side. A data-dependent loop counts once."""
+        if self.inner:
+            return int(self.equation.params.get("length") or 1) * seconds_of(self.inner, gpu)
+        moved = sum(_bytes(variable.aval) for variable in (*self.equation.invars, *self.equation.outvars))
+        return moved / (gpu.bandwidth_gb * 1e9) + self.flops / gpu.flops
+
+
+def seconds_of(steps: list[Step], gpu: Gpu) -> float:
+    return sum(step.seconds(gpu) for step in steps)
+
+
+class Program:
+    def __init__(self, closed: Any) -> None:
+        self.steps: list[Step] = []
+        self.constants: dict[int, tuple[Any, Step]] = {}
+        """Each captured array, and the first step that uses it."""
+        self.top = self._read(closed, None)
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(_bytes(array) for array, _ in self.constants.values())
+
+    def _read(self, closed: Any, outer: Step | None) -> list[Step]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        captured = dict(zip(map(id, jaxpr.constvars), getattr(closed, "consts", ()), strict=False))
+        steps = [Step(equation, outer) for equation in jaxpr.eqns]
+        for step in steps:
+            self.steps.append(step)
+            for variable in step.equation.invars:
+                array = captured.get(id(variable), getattr(variable, "val", None))
+                if getattr(array, "shape", ()):
+                    self.constants.setdefault(id(array), (array, step))
+            for name, value in step.equation.params.items():
+                # A linear solve carries its transpose too, which runs only under grad.
+                for inner in (
+                    [value.solve]
+                    if name == "jaxprs"
+                    else value
+                    if isinstance(value, tuple | list)
+                    else [value]
+                ):
+                    if hasattr(inner, "eqns"):
+                        file = getattr(inner, "jaxpr", inner).debug_info.func_filename or ""
+                        step.library = file if is_library(file) else ""
+                        step.inner += self._read(inner, step)
+        return steps

@@ -1,0 +1,204 @@
+"""With XLA's real GPU compiler, and no card."""
+
+import inspect
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from jaxhpc import JaxhpcError, preflight
+from jaxhpc.perf.preflight.gpus import GPUS
+
+pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("gpu_compiler")]
+MESH = AbstractMesh((2,), ("x",), axis_types=(AxisType.Auto,))
+MIB = 2**20
+TABLE = np.ones((2048, 1024), np.float32)
+
+
+def shape(*sizes, dtype="float32", split=None, mesh=MESH, kind=None):
+    return jax.ShapeDtypeStruct(
+        sizes, dtype, sharding=None if split is None else NamedSharding(mesh, P(*split), memory_kind=kind)
+    )
+
+
+def each_shard(function):
+    return jax.shard_map(function, mesh=MESH, in_specs=P("x"), out_specs=P("x"))
+
+
+def gmres(a, b):
+    return jax.scipy.sparse.linalg.gmres(a, b, restart=30)[0]
+
+
+ROWS = shape(1024, 2048, split=("x",))
+# The finding, a program that gets it, and a mended one.
+TRAPS = [
+    ("replicated-work", (lambda x: jnp.fft.fft2(x), ROWS), (each_shard(jnp.fft.fft), ROWS)),
+    (
+        "sharded-scan",
+        (lambda x: jnp.nonzero(x, size=99), ROWS),
+        (each_shard(lambda x: jnp.nonzero(x, size=99)), ROWS),
+    ),
+    ("sharded-scan", (lambda x: jnp.cumsum(x, 0), ROWS), (lambda x: jnp.cumsum(x, 1), ROWS)),
+    ("sharded-scan", (lambda x: jnp.sort(x, 0), ROWS), (lambda x: jnp.sort(x, 1), ROWS)),
+    (
+        "small-loop",
+        (gmres, shape(30, 30), shape(30)),
+        (jax.vmap(gmres), shape(4096, 30, 30), shape(4096, 30)),
+    ),
+    (
+        "costly-top-k",
+        (lambda x: jax.lax.top_k(x, 100), shape(256, 80000)),
+        (lambda x: jax.lax.top_k(x, 10), shape(256, 80000)),
+    ),
+    (
+        "small-factorisation",
+        (lambda a: jnp.linalg.eig(a @ a), shape(100, 100)),
+        (jnp.linalg.cholesky, shape(1000, 100, 100)),
+    ),
+    (
+        "small-factorisation",
+        (lambda a: jnp.linalg.eigh(a), shape(100, 100)),
+        (jnp.linalg.eigh, shape(1000, 32, 32)),
+    ),
+    ("large-constant", (lambda x: x @ TABLE, shape(8, 2048)), (jnp.matmul, shape(8, 2048), TABLE)),
+]
+
+
+@pytest.mark.parametrize(("code", "slow", "mended"), TRAPS)
+def test_each_trap_is_found_at_its_line_and_not_once_mended(code, slow, mended):
+    (finding,) = preflight(*slow, gpu="A100-80GB").findings
+    lines, first = inspect.getsourcelines(slow[0])
+    assert finding.code == code and finding.fix and finding.message
+    assert finding.source == f"test_preflight.py:{first + len(lines) - 1}: {lines[-1].strip()}"
+    assert preflight(*mended, gpu="A100-80GB").findings == ()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "codes"),
+    [("A40", "float64", ["slow-float64"]), ("A40", "float32", []), ("A100", "float64", [])],
+)
+def test_slow_float64(gpu, dtype, codes):
+    with jax.enable_x64():
+        report = preflight(lambda a: a @ a, shape(2048, 2048, dtype=dtype), gpu=gpu)
+    assert [finding.code for finding in report.findings] == codes
+    assert report.memory.arguments == 4 * MIB * np.dtype(dtype).itemsize
+
+
+def layers(weights, x):
+    return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, weights)[0].sum()
+
+
+def train_step(weights, moments, x, key):
+    gradient = jax.grad(layers)(weights, x * jax.random.bernoulli(key, 0.9, x.shape))
+    updates, moments = optax.adam(1e-3).update(gradient, moments)
+    return optax.apply_updates(weights, updates), moments
+
+
+def training(*split):
+    weights = shape(4, 1024, 1024, split=split)
+    moments = (optax.ScaleByAdamState(shape(dtype="int32"), weights, weights), optax.EmptyState())
+    return train_step, weights, moments, shape(4096, 1024, split=("x",)), jax.random.key(0)
+
+
+GOOD = {
+    "data parallel": training(),
+    "fully sharded": training(None, "x"),
+    "attention": (
+        partial(jax.nn.dot_product_attention, is_causal=True),
+        *[shape(8, 512, 8, 64, split=("x",))] * 3,
+    ),
+    "convolution": (
+        lambda x, k: jax.lax.conv(x, k, (1, 1), "SAME"),
+        shape(32, 16, 64, 64, split=("x",)),
+        shape(32, 16, 3, 3, split=("x",)),
+    ),
+    "experts": (lambda x: jax.lax.top_k(x, 2), shape(8192, 64, split=("x",))),
+    "sampling": (lambda key: jax.random.poisson(key, 3.0, (8,)), jax.random.key(0)),
+    "a large solve": (gmres, shape(4096, 4096), shape(4096)),
+}
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_ordinary_programs_get_no_finding(name):
+    report = preflight(*GOOD[name], gpu="A100")
+    assert report.findings == () and report.fits
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_bytes_and_collectives_agree_with_arithmetic(axis_type):
+    x = shape(4096, 1024, split=("x",), mesh=AbstractMesh((2,), ("x",), axis_types=(axis_type,)))
+    report = preflight(lambda x: {"twice": 2 * x, "sum": x.sum(0)}, x, gpu="H100", gpus=4)
+    assert (report.gpus, report.memory.arguments, report.memory.outputs, report.host_bytes) == (
+        4,
+        4 * MIB,
+        4 * MIB + 4096,
+        0,
+    )
+    assert [(collective.kind, collective.bytes) for collective in report.collectives] == [
+        ("all-reduce", 4096)
+    ]
+    assert report.request == "--gpus 4 --gpu-memory 80G --mem 9G"
+
+
+def test_a_jitted_functions_donation_statics_and_shardings_are_honoured():
+    def scale(x, how, unused):
+        return x * {"double": 2}[how]
+
+    arguments = shape(1024, 1024), "double", shape(256)
+    assert preflight(jax.jit(scale, static_argnums=1), *arguments, gpu="T4").device_bytes == 8 * MIB + 1024
+    assert (
+        preflight(jax.jit(scale, static_argnums=1, donate_argnums=0), *arguments, gpu="T4").device_bytes
+        == 4 * MIB + 1024
+    )
+    gather = jax.jit(lambda x: x + 1, out_shardings=NamedSharding(MESH, P()))
+    report = preflight(gather, ROWS, gpu="T4")
+    assert (report.memory.outputs, report.collectives[0][:2]) == (8 * MIB, ("all-gather", 8 * MIB))
+
+
+@pytest.mark.parametrize("donate", [(), (1,)])
+def test_arguments_on_the_host_are_counted_there(donate):
+    parked = shape(1024, 2048, split=("x",), kind="pinned_host")
+    update = jax.jit(
+        lambda x, m: x + jax.device_put(m, jax.memory.Space.Device),
+        out_shardings=parked.sharding,
+        donate_argnums=donate,
+    )
+    report = preflight(update, ROWS, parked, gpu="A100")
+    assert (report.memory.arguments, report.memory.outputs, report.host_bytes) == (
+        4 * MIB,
+        0,
+        (8 if donate else 16) * MIB,
+    )
+
+
+def test_what_does_not_fit_is_said_not_to_and_nothing_is_allocated():
+    jnp.ones(1).block_until_ready()
+    report = preflight(jax.grad(layers), shape(64, 4096, 4096), shape(65536, 4096), gpu="a100 80gb", gpus=2)
+    assert report.fits is False and report.request is None and report.memory.arguments == 5 * 2**30
+    for text in (str(report), report._repr_html_()):
+        assert (
+            "Does not fit A100-80GB" in text
+            and "not measurements" in text
+            and "only one of the 2 GPUs" in text
+        )
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_card_compiles_or_says_why_not(gpu):
+    if GPUS[gpu].capability < 7.5:
+        with pytest.raises(JaxhpcError, match="CUDA 13 cannot target"):
+            preflight(jnp.sin, shape(8), gpu=gpu)
+    else:
+        assert preflight(lambda a: jnp.tanh(a @ a), shape(512, 512), gpu=gpu).fits
+
+
+def test_what_this_compiler_cannot_take_gets_a_message_and_no_guess():
+    with pytest.raises(JaxhpcError, match="cannot be compiled for the A100 without the card"):
+        preflight(lambda x: jax.pure_callback(np.sin, x, x), shape(8), gpu="A100")
+    with pytest.raises(JaxhpcError, match="cannot be compiled for the A100 without the card"):
+        preflight(lambda x: jax.ffi.ffi_call("nowhere", shape(8))(x), shape(8), gpu="A100")

@@ -1,0 +1,85 @@
+"""preflight with no extra, and against a real card."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import python, run, write
+
+from jaxhpc import JaxhpcError, preflight
+from jaxhpc.doctor.driver import read_driver
+from jaxhpc.perf.preflight import compiler
+from jaxhpc.perf.preflight.gpus import gpu_named
+
+pytestmark = pytest.mark.oldest_too
+
+
+def test_this_machines_backend_needs_no_extra():
+    report = preflight(
+        jax.jit(lambda x, unused: x + 1, donate_argnums=0),
+        jax.ShapeDtypeStruct((2**20,), "float32"),
+        jnp.ones(4),
+    )
+    assert (report.fits, report.device_bytes, report.findings) == (True, 4 * 2**20 + 16, ())
+    assert not preflight(jnp.sin, jax.ShapeDtypeStruct((1_000_000, 999_999), "float32")).fits
+    assert preflight(lambda x: jax.pure_callback(abs, x, x), jnp.ones(4)).fits
+
+
+def test_a_compiler_that_crashes_does_not_take_the_caller_with_it():
+    try:  # this shape kills the CPU compiler of JAX 0.12
+        assert not preflight(jnp.sin, jax.ShapeDtypeStruct((2**20, 2**20), "float32")).fits
+    except JaxhpcError as error:
+        assert "killed by" in str(error)
+
+
+def test_sharded_traps_are_found_on_cpu_devices():
+    code = """import jax, jax.numpy as jnp, jaxhpc
+mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+x = jax.device_put(jnp.ones((64, 64)), jax.NamedSharding(mesh, jax.P("x")))
+print(jaxhpc.preflight(lambda x: jnp.fft.fft2(x), x))
+print(jaxhpc.preflight(lambda x: jnp.nonzero(x, size=9), x))"""
+    printed = run(
+        "python", write("mine.py", code), env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    ).stdout
+    assert "replicated-work at mine.py:4: " in printed and "sharded-scan at mine.py:5: " in printed
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        *[(typed, "A100-80GB") for typed in ["a100-80gb", "A100 80 GB", "a100_80g", "NVIDIA A100-SXM4-80GB"]],
+        *[(typed, "A100") for typed in ["A100", "A100-40GB"]],
+        *[(typed, "Quadro RTX 6000") for typed in ["quadro rtx 6000", "RTX6000"]],
+        ("Tesla T4", "T4"),
+        ("l40s", "L40S"),
+    ],
+)
+def test_cards_go_by_the_names_that_people_type(typed, name):
+    assert gpu_named(typed).name == name
+
+
+@pytest.mark.parametrize("typed", ["A100-20GB", "Z9", "A10"])
+def test_an_unknown_card_is_not_guessed(typed):
+    with pytest.raises(ValueError, match=r"does not know the card.*H200"):
+        preflight(jnp.sin, 1.0, gpu=typed)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(compiler, "installed_versions", dict)
+    with pytest.raises(JaxhpcError, match=r'pip install ".\[preflight\]"'):
+        preflight(jnp.sin, 1.0, gpu="A100")
+
+
+@pytest.mark.gpu
+def test_the_prediction_is_near_a_real_cards_peak():
+    if not read_driver(os.environ).cards:
+        pytest.skip("no NVIDIA card")
+    code = """import jax, jax.numpy as jnp, jaxhpc, numpy as np
+gradient = jax.jit(jax.grad(lambda ws, x: jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, ws)[0].sum()))
+arguments = np.zeros((16, 2048, 2048), "f"), np.zeros((16384, 2048), "f")
+device = jax.devices()[0]
+predicted = jaxhpc.preflight(gradient, *arguments, gpu=device.device_kind).device_bytes
+gradient(*arguments).block_until_ready()
+print(device.memory_stats()["peak_bytes_in_use"] / predicted)"""
+    assert 0.8 < float(python(code, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}).stdout) < 1.25

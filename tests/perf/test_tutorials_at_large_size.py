@@ -1,0 +1,81 @@
+"""Each tutorial's main computation compiles at its large size, and fits the GPUs that its job file asks for.
+
+The code is the notebook's own: its cells tagged `sizes` and `main` define things and allocate nothing.
+"""
+
+import json
+
+import pytest
+from support import ROOT, TUTORIALS, python
+
+pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("gpu_compiler")]
+
+TRANSFORMER = """
+import optax, train_transformer as t
+auto = (jax.sharding.AxisType.Auto,) * 2
+mesh = jax.sharding.AbstractMesh((wants["nodes"], wants["gpus"]), ("data", "model"), axis_types=auto)
+weights = {k: shape(*w.shape, sharding=jax.NamedSharding(mesh, p)) for k, (w, p) in t.initial_weights(1024).items()}
+moments = (optax.ScaleByAdamState(shape(dtype="int32"), weights, weights), optax.EmptyState())
+tokens = shape(1024, t.LENGTH, dtype="int32", sharding=jax.NamedSharding(mesh, jax.P("data")))
+check(t.make_step(optax.adam(1e-4)), (weights, moments), tokens)
+"""
+CALLS = {
+    "install": "check(lambda x: x @ x, shape(n, n))",
+    "jit": "check(fused, shape(points))",
+    "offloading": """
+w, x = shape(layers, width, width, sharding=on_device), shape(batch, width, sharding=on_device)
+parked = shape(layers, width, width, sharding=on_host)
+assert check(lean_step, w, (parked, parked), x).memory.arguments < check(plain_step, w, (w, w), x).memory.arguments
+for gradient in gradients.values():
+    check(gradient, w, x)
+""",
+    "meshes": """
+rows = shape(batch, width, sharding=sharding("x"))
+for split in (sharding(), sharding("x")):
+    check(train_step, [shape(width, width, sharding=split)] * 4, rows, rows)
+""",
+    "jobs": """
+import runpy
+sys.argv[1:] = []
+fit = runpy.run_module("fit_wave")
+check(lambda w: jax.lax.scan(fit["descend"], w, length=200_000)[0], shape(16))
+""",
+    "multi_node": TRANSFORMER,
+    "checkpoints": TRANSFORMER,
+}
+PRELUDE = """
+import sys, jax, jaxhpc
+wants, large = {wants}, True
+node = jaxhpc.initialize(gpus=wants["gpus"])
+def shape(*sizes, dtype="float32", sharding=None):
+    return jax.ShapeDtypeStruct(sizes, dtype, sharding=sharding)
+def check(function, *arguments):
+    report = jaxhpc.preflight(function, *arguments, gpu="A100")
+    print("checked", report)
+    # The job files accept any card of capability 7.5, and the smallest of those has 15 GiB.
+    assert report.fits and report.device_bytes < 0.75 * 15 * 2**30 and not report.findings
+    assert report.gpus == wants["nodes"] * wants["gpus"]
+    return report
+"""
+
+
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_it_fits(name):
+    notebook = json.loads(TUTORIALS[name].read_text())
+    declared = notebook["metadata"]["jaxhpc"]
+    request = declared.get("job", declared)
+    wants = {"nodes": request.get("nodes", 1), "gpus": request["gpus"] or 1}
+    cells = [
+        "".join(cell["source"])
+        for cell in notebook["cells"]
+        if {"sizes", "main"} & set(cell["metadata"].get("tags", ()))
+    ]
+    code = "\n".join(
+        [
+            f"import sys; sys.path.insert(0, {str(ROOT / 'tutorials')!r})",
+            PRELUDE.format(wants=wants),
+            *cells,
+            CALLS[name],
+        ]
+    )
+    assert "checked Fits" in python(code, env={"JAXHPC_SIMULATE_GPUS": "1"}).stdout
