@@ -63,7 +63,7 @@ run_pytest() { # NAME ARGS...
 checkout=$state/checkout
 rm -rf "$checkout" "$state/dist"
 mkdir "$checkout"
-tar --create --exclude-vcs --exclude-from <(sed '/^!/d; /^logs/d; s,/$,,' .gitignore) . | tar --extract -C "$checkout"
+tar --create --exclude-vcs --exclude-from <(sed '/^[!/]/d; s,/$,,' .gitignore) . | tar --extract -C "$checkout"
 cp .gitignore "$checkout"
 ((EUID != 0)) || chown -R nobody "$checkout"
 "$uv" build --quiet --wheel --out-dir "$state/dist" "$checkout"

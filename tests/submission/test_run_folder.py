@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import eventually, finished, jaxhpc, process_exists, python, run, status, submit, write
+from support import ROOT, eventually, finished, jaxhpc, process_exists, python, run, status, submit, write
 
 from jaxhpc.processor import usable_cores
 
@@ -157,3 +157,11 @@ def test_a_folder_that_cannot_be_written_is_named():
         "locked/runs: Permission denied"
         in jaxhpc("submit", "s.py", env={"JAXHPC_RUNS": "locked/runs"}, status=1).stderr
     )
+
+
+def test_a_run_folder_of_format_1_still_opens():
+    shutil.copytree(ROOT / "tests/stored/run", "runs/stored")
+    good, bad = status("stored")["tasks"]
+    assert (good["state"], good["parameters"], good["result"]) == ("completed", {"n": "2"}, {"inverse": 0.5})
+    assert (bad["state"], bad["exit_code"]) == ("failed", 1) and "ZeroDivisionError" in bad["reason"]
+    assert "ZeroDivisionError" in jaxhpc("logs", "stored", "--task", "1").stdout
