@@ -49,10 +49,10 @@ def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, s
     log, succeeded = submit_and_wait(job_file(site, name))
     assert succeeded, log
     (report,) = Path("runs").glob(f"{name}-*/{TUTORIALS[name].name}")
-    record = record_of(report)
-    assert record["error"] is None and record["simulated"] and report.with_suffix(".html").exists()
+    record, wanted = record_of(report), json.loads(report.read_text())["metadata"]["jaxhpc"]["gpus"]
+    assert record["error"] is None and record["simulated"] == bool(wanted) and report.with_suffix(".html").exists()
     # HTCondor may reuse a slot that has more.
-    assert len(record["assigned"]) >= json.loads(report.read_text())["metadata"]["jaxhpc"]["gpus"]
+    assert len(record["assigned"]) >= wanted
 
 
 @pytest.mark.tutorial

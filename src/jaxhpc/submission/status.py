@@ -208,7 +208,8 @@ _SILENT = TaskState("pending", "The scheduler did not answer, so this is the las
 
 def _scheduler_view(attempt: Attempt, told: TaskState | None) -> TaskState:
     submission = attempt.submission
-    if submission.cancelled and attempt.batch and attempt.batch.id == submission.job:
+    ended_first = told is not None and told.state in ("completed", "failed") and not told.forgotten
+    if submission.cancelled and attempt.batch and attempt.batch.id == submission.job and not ended_first:
         return TaskState("cancelled", "It was cancelled.")
     if told is None or told is _SILENT:
         running = any(outcome.state == "running" for outcome in attempt.outcomes.values())
