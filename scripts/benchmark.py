@@ -3,6 +3,7 @@
     python scripts/benchmark.py [GROUP...]
 
 The groups are the modules in scripts/benchmarks/. Those that need HTCondor start a practice cluster of their own.
+As a job:  jaxhpc submit scripts/benchmark.py --gpus 2 --cpus 2 --mem 16G -- top_k nonzero gmres
 The exit status is 1 if a target is missed.
 """
 
@@ -30,6 +31,20 @@ TARGETS = {
     },
     "checkpoints": {"a 50 ms step with update / without, on 2 processes": 1.02},
     "preflight": {"preflight of 64 layers / a bare compile in a fresh process": 3},
+    "top_k": {
+        "float32: ops.top_k / lax.top_k": 1 / 3,
+        "float32: ops.top_k / one max": 2,
+        "int32: ops.top_k / lax.top_k": 1 / 10,
+        "bfloat16: ops.top_k / lax.top_k": 1 / 20,
+        "worst shape: ops.top_k / lax.top_k": 1.2,
+    },
+    "nonzero": {"ops.nonzero / np.nonzero": 1 / 5, "ops.nonzero / the same on a quarter of the elements": 5},
+    "gmres": {"ops.gmres / SciPy at restart 30": 1 / 15},
+    "nufft": {
+        f"ops.nufft{kind} / {other}": most
+        for kind in (1, 2)
+        for other, most in (("plain jit, sharded", 1 / 2), ("one device", 1))
+    },
 }
 
 
@@ -40,6 +55,7 @@ def main(groups: list[str]) -> int:
     print(
         describe_cpu(), "|", ", ".join(f"{name} {version}" for name, version in installed_versions().items())
     )
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for the sharded cases, where there are no GPUs
     ratios, missed = {}, 0
     for group in groups or TARGETS:
         print(f"\n{group}", flush=True)

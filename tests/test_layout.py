@@ -14,6 +14,7 @@ MAY_IMPORT = {
     "node": {"doctor", "schedulers"},
     "doctor": set(),
     "perf": set(),
+    "ops": set(),
 }
 
 

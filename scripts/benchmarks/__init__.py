@@ -3,7 +3,10 @@
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from jaxhpc.wording import duration
 
 Figures = Iterator[tuple[str, float, float]]
 
@@ -24,3 +27,32 @@ def side_by_side(
 
 def run(*command: object) -> str:
     return subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def contend(
+    contenders: Mapping[str, Callable[[], object]], check: Callable[[str, Any], None], rounds: int = 7
+) -> dict[str, float]:
+    """Checks each one's result, prints its first and warm times, and returns the warm ones."""
+    import jax
+
+    calls = [lambda call=call: jax.block_until_ready(call()) for call in contenders.values()]
+    firsts = []
+    for name, call in zip(contenders, calls, strict=True):
+        start = time.perf_counter()
+        result = call()
+        firsts.append(time.perf_counter() - start)
+        check(name, result)
+    warm = dict(zip(contenders, side_by_side(*calls, rounds=rounds), strict=True))
+    for (name, seconds), first in zip(warm.items(), firsts, strict=True):
+        print(
+            f"    {name:36} first {duration(first):>9}, warm {duration(seconds):>9}  (JAX on {jax.devices()[0].device_kind})"
+        )
+    return warm
+
+
+def mesh_of_two() -> Any:
+    import jax
+
+    devices = jax.devices()[:2] if jax.device_count() > 1 else jax.devices("cpu")[:2]
+    print("    mesh:", *devices)
+    return jax.sharding.Mesh(devices, "x")

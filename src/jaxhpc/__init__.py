@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from jaxhpc import ops
     from jaxhpc.errors import JaxhpcError
     from jaxhpc.node.checkpoints.checkpointer import Checkpointer
     from jaxhpc.node.initialize import initialize
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from jaxhpc.perf.timing import measure
     from jaxhpc.submission.functions.executor import executor
 
-__all__ = ["Checkpointer", "JaxhpcError", "executor", "initialize", "measure", "preflight"]
+__all__ = ["Checkpointer", "JaxhpcError", "executor", "initialize", "measure", "ops", "preflight"]
 
 # Loaded on first use, so that login-node commands start quickly and never import JAX.
 _MODULES = {
@@ -27,6 +28,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("jaxhpc")
+    if name == "ops":
+        return import_module("jaxhpc.ops")
     if name not in _MODULES:
         raise AttributeError(f"module 'jaxhpc' has no attribute {name!r}")
     return getattr(import_module(f"jaxhpc.{_MODULES[name]}"), name)

@@ -50,7 +50,11 @@ def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, s
     assert succeeded, log
     (report,) = Path("runs").glob(f"{name}-*/{TUTORIALS[name].name}")
     record, wanted = record_of(report), json.loads(report.read_text())["metadata"]["jaxhpc"]["gpus"]
-    assert record["error"] is None and record["simulated"] == bool(wanted) and report.with_suffix(".html").exists()
+    assert (
+        record["error"] is None
+        and record["simulated"] == bool(wanted)
+        and report.with_suffix(".html").exists()
+    )
     # HTCondor may reuse a slot that has more.
     assert len(record["assigned"]) >= wanted
 

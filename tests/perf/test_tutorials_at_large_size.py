@@ -42,6 +42,9 @@ check(lambda w: jax.lax.scan(fit["descend"], w, length=200_000)[0], shape(16))
 """,
     "multi_node": TRANSFORMER,
     "checkpoints": TRANSFORMER,
+    "gmres": "check(jaxhpc.ops.gmres, shape(batch, 30, 30), shape(batch, 30))",
+    "top_k": "for k in (10, 100):\n    check(lambda x: jaxhpc.ops.top_k(x, k), shape(rows, length))",
+    "nonzero": "check(lambda x: jaxhpc.ops.nonzero(x, size=64 * n), shape(n, n, sharding=by_rows))",
 }
 PRELUDE = """
 import sys, jax, jaxhpc
@@ -59,7 +62,7 @@ def check(function, *arguments):
 """
 
 
-@pytest.mark.parametrize("name", TUTORIALS)
+@pytest.mark.parametrize("name", [name for name in TUTORIALS if name != "nufft"])  # its wheel has no GPU code
 def test_it_fits(name):
     notebook = json.loads(TUTORIALS[name].read_text())
     declared = notebook["metadata"]["jaxhpc"]

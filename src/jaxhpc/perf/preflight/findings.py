@@ -43,7 +43,7 @@ def _replicated_work(module: Module) -> Findings:
                 yield Finding(
                     "replicated-work",
                     f"Sharded input is gathered, and every device then repeats the whole {name}.",
-                    "Call it under jax.shard_map, on an axis whose parts are independent.",
+                    "Call it under jax.shard_map, on an axis whose parts are independent, as jaxhpc.ops.nufft1 does.",
                     module.source(call),
                 )
 
@@ -55,7 +55,7 @@ def _sharded_scans(module: Module) -> Findings:
                 "sharded-scan",
                 f"A {'sort' if 'sort' in scan[1] else 'running total (cumsum, nonzero)'} goes across a sharded axis, "
                 "so the devices exchange data or wait on each other.",
-                "Shard another axis, or work on each shard under jax.shard_map.",
+                "Shard another axis, or work on each shard under jax.shard_map, as jaxhpc.ops.nonzero does.",
                 module.source(instruction),
             )
 
@@ -80,7 +80,7 @@ def _costly_top_k(program: Program, module: Module) -> Findings:
                 yield Finding(
                     "costly-top-k",
                     f"top_k {what} to find {k:,} of {length:,} {step.operand.dtype} values.",
-                    "Take each block's maximum, and run top_k on the k best blocks alone.",
+                    "Use jaxhpc.ops.top_k, which looks only in the k blocks with the best maxima.",
                     step.source,
                 )
 

@@ -1,0 +1,69 @@
+"""16,384 x 16,384 with 16 to 63 entries a row, over two devices, as reported. Run as a module, it times jnp.nonzero."""
+
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import Figures, contend, mesh_of_two
+from jaxhpc import ops
+
+_SIZE, _PATIENCE = 16_384, 30
+
+
+def _arrays(n: int) -> tuple[np.ndarray, jax.Array]:
+    rng, dense = np.random.default_rng(0), np.zeros((n, n), np.float32)
+    for row in dense:
+        row[rng.integers(n, size=rng.integers(16, 64))] = 1
+    return dense, jax.device_put(dense, jax.NamedSharding(mesh_of_two(), jax.P("x")))
+
+
+def measure() -> Figures:
+    warm = {}
+    for n in (_SIZE // 2, _SIZE):
+        dense, sharded = _arrays(n)
+        exact = np.nonzero(dense)
+        contenders = {
+            "ops.nonzero": partial(ops.nonzero, sharded),
+            "ops.nonzero under jit, with size": partial(
+                jax.jit(partial(ops.nonzero, size=len(exact[0]))), sharded
+            ),
+            "np.nonzero": partial(np.nonzero, dense),
+            "np.flatnonzero(x != 0)": lambda dense=dense, n=n: np.divmod(np.flatnonzero(dense != 0), n),
+        }
+        print(f"  {n:,} x {n:,}")
+        warm[n] = contend(
+            contenders,
+            lambda name, found, exact=exact: np.testing.assert_array_equal(found, exact, name),
+            rounds=3,
+        )
+    yield "ops.nonzero / np.nonzero", warm[_SIZE]["ops.nonzero"], warm[_SIZE]["np.nonzero"]
+    yield (
+        "ops.nonzero / the same on a quarter of the elements",
+        warm[_SIZE]["ops.nonzero"],
+        warm[_SIZE // 2]["ops.nonzero"],
+    )
+
+    # In a child, since a computation that has begun cannot be stopped.
+    for way in ("jnp.nonzero", "jnp.nonzero under jit, with size"):
+        command = ["env", "XLA_PYTHON_CLIENT_PREALLOCATE=false", sys.executable, "-u", "-m", __name__, way]
+        try:
+            subprocess.run(command, cwd=Path(__file__).parents[1], timeout=_PATIENCE, check=False)
+        except subprocess.TimeoutExpired:
+            print(f"    {way}: stopped after {_PATIENCE} s")
+
+
+if __name__ == "__main__":
+    dense, sharded = _arrays(_SIZE)
+    function = (
+        jax.jit(partial(jnp.nonzero, size=np.count_nonzero(dense))) if "jit" in sys.argv[1] else jnp.nonzero
+    )
+    for call in ("first", "warm"):
+        start = time.perf_counter()
+        jax.block_until_ready(function(sharded))
+        print(f"    {sys.argv[1]}: {call} {time.perf_counter() - start:.3g} s")

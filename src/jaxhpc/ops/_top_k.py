@@ -1,0 +1,80 @@
+"""top_k in two stages: the k best values lie in the k blocks with the best maxima."""
+
+import math
+import re
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+_GPU_KERNELS_LARGEST_K = 16
+_LANES = 8
+_DTYPES = re.compile(r"b?float(16|32|64)|u?int(8|16|32|64)")
+
+
+def top_k(x: ArrayLike, k: int) -> tuple[Array, Array]:
+    """The same values and indices as `jax.lax.top_k`, along the last axis."""
+    return _top_k(x, k)  # type: ignore[no-any-return]
+
+
+@partial(jax.jit, static_argnums=1)
+def _top_k(x: Array, k: int) -> Any:
+    length = x.shape[-1] if x.ndim else 0
+    if not x.size or not 0 < 64 * k <= length or length < 1024 or not _DTYPES.fullmatch(x.dtype.name):
+        return _plain(x, k)
+    plain, staged = partial(_plain, k=k), partial(_staged, k=k)
+    # On a CPU, XLA has a fair routine for float32, which only a long row can beat. It sorts every other dtype.
+    on_cpu = plain if x.dtype == jnp.float32 and length < max(16384, 2048 * k) else staged
+    # On a GPU it has a kernel for small k, and we have no measurement from a card that would justify replacing it.
+    on_gpu = plain if k <= _GPU_KERNELS_LARGEST_K and x.dtype in (jnp.float32, jnp.bfloat16) else staged
+    return lax.platform_dependent(x, cpu=on_cpu, cuda=on_gpu, default=plain)
+
+
+def _plain(x: Array, k: int) -> tuple[Array, Array]:
+    values, indices = lax.top_k(x, k)
+    return values, indices
+
+
+def _ranks(x: Array) -> Array:
+    """Integers in top_k's own order, which puts -0.0 below 0.0, and NaN at the end that its sign names."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def _staged(x: Array, k: int) -> tuple[Array, Array]:
+    indices = _best_indices(lax.stop_gradient(x), k)
+    return _take(x, indices), indices
+
+
+def _take(x: Array, indices: Array) -> Array:
+    return jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")
+
+
+def _best_indices(x: Array, k: int) -> Array:
+    *rows, length = x.shape
+    if length < max(64, 24 * k):
+        return lax.top_k(x, k)[1]
+    width = _LANES * max(
+        1, min(16, math.isqrt(length // k) // _LANES + 1)
+    )  # both stages are then about equally long
+    whole = length // width * width
+    # In two short steps, the first across lanes. XLA would split one long reduction itself, and copy the input to do it.
+    lanes = _ranks(x[..., :whole].reshape(*rows, -1, width // _LANES, _LANES)).max(-2)
+    maxima = lax.optimization_barrier(lanes).max(-1)
+    # In index order, so that ties go to the lower index, as they do in top_k.
+    blocks = jnp.sort(_best_indices(maxima, k), -1)
+    candidates = (blocks[..., None] * width + jnp.arange(width, dtype=jnp.int32)).reshape(*rows, -1)
+    if whole < length:
+        candidates = jnp.concatenate(
+            [
+                candidates,
+                jnp.broadcast_to(jnp.arange(whole, length, dtype=jnp.int32), (*rows, length - whole)),
+            ],
+            -1,
+        )
+    return _take(candidates, _best_indices(_take(x, candidates), k))
