@@ -19,7 +19,7 @@ _FLAT_NAMES = (
 CLUSTERS = {
     "htcondor": ("htcondor", "use POLICY : HOLD_IF_MEMORY_EXCEEDED", True),
     "orangegrid": ("htcondor", _FLAT_NAMES + "\nDedicatedScheduler =\nSUBMIT_ALLOW_GETENV = false", True),
-    "orangegrid-parallel": ("htcondor", _FLAT_NAMES + " DedicatedScheduler", True),
+    "orangegrid-parallel": ("htcondor", _FLAT_NAMES, True),
     "slurm": ("slurm", "", True),
     "slurm-no-accounting": ("slurm", "MaxArraySize=4\nMinJobAge=2", False),
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154,SC2034
-# One machine with four pretend GPUs.
+# One machine with eight pretend GPUs.
 
 config_setting=CONDOR_CONFIG=$pool/condor_config
 pid_file=$pool/var/run/master.pid

@@ -283,7 +283,7 @@ def test_orangegrids_sample_listing():
 @pytest.mark.parametrize(
     ("site", "remark"),
     [
-        ("htcondor", "4 of the pool's 4 GPUs, 4 of them through cuda-compat"),
+        ("htcondor", "8 of the pool's 8 GPUs, 8 of them through cuda-compat"),
         ("slurm", "does not say enough of its 4 GPUs"),
     ],
 )

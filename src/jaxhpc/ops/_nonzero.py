@@ -55,6 +55,8 @@ def nonzero(x: ArrayLike, *, size: int | None = None, fill_value: Any = None) ->
         raise BadInput(
             "More than 2^31 elements are not zero, which is too many indices. Work on a part at a time."
         )
+    if total == 0:
+        return nonzero(array, size=0)
     # Rounded up, so that arrays with a similar count share one compiled program.
     found = _locate(words, fills, layout, array.shape, _round_up(most), _round_up(total))
     return tuple(indices[:total] for indices in found)
