@@ -11,7 +11,9 @@ from benchmarks import Figures, contend, side_by_side
 from jaxhpc import ops
 
 _SHAPES = [
-    (1, 20480, 10),
+    (13, 20480, 10),
+    (16, 16384, 1),
+    (1, 262144, 128),
     (1, 16384, 1),
     (1024, 16384, 8),
     (4096, 64, 2),

@@ -26,7 +26,13 @@ def test_the_reported_systems_converge_and_at_the_reported_restart_say_that_they
 
 
 @settings(max_examples=25)
-@given(st.sampled_from([1, 7, 300]), st.sampled_from([1, 1e-12, 1e9, 0]), st.sampled_from([1, 1e6, 1e-9]), st.booleans(), st.integers(0, 99))
+@given(
+    st.sampled_from([1, 7, 300]),
+    st.sampled_from([1, 1e-12, 1e9, 0]),
+    st.sampled_from([1, 1e6, 1e-9]),
+    st.booleans(),
+    st.integers(0, 99),
+)
 def test_it_agrees_with_a_direct_solve(n, scale, gain, is_complex, seed):
     rng = np.random.default_rng(seed)
     a = rng.standard_normal((n, n)) * (1j if is_complex else 1) + (3 * n**0.5 + 2) * np.eye(n)

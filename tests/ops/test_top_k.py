@@ -14,8 +14,8 @@ from jaxhpc import ops
 pytestmark = pytest.mark.oldest_too
 SPECIAL = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1e-42, -1e-42])
 SHAPES = [
-    ((3, 20_481), 10),
-    ((2, 2, 16_384), 1),
+    ((13, 20_481), 10),
+    ((4, 4, 16_384), 1),
     ((2, 7000), 100),
     ((1025,), 16),
     ((2, 50), 50),
@@ -53,7 +53,7 @@ def test_it_equals_lax_top_k_bit_for_bit(dtype, case, spread, share, specials, n
 
 
 def test_vmap_and_grad():
-    x = jax.random.normal(jax.random.key(0), (3, 30_000)).round(1)
+    x = jax.random.normal(jax.random.key(0), (2, 270_000)).round(1)
     assert_same(jax.vmap(partial(ops.top_k, k=5))(x), lax.top_k(x, 5))
     ours, theirs = (
         jax.jit(jax.grad(lambda x, f=f: (f(x, 5)[0] * jnp.arange(5)).sum()))(x)
@@ -64,7 +64,7 @@ def test_vmap_and_grad():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_rows_stay_where_they_are(axis_type):
-    x = jax.random.normal(jax.random.key(0), (8, 30_001))
+    x = jax.random.normal(jax.random.key(0), (12, 30_001))
     sharded = jax.device_put(
         x, jax.NamedSharding(jax.make_mesh((4,), ("x",), axis_types=(axis_type,)), jax.P("x"))
     )

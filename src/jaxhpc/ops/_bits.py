@@ -1,7 +1,6 @@
 """One shard as packed bits, and the positions of those that are set."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +57,9 @@ def find_bits(words: Array, wanted: int) -> tuple[Array, Array, Array]:
         counts.append(lax.optimization_barrier(counts[-1][:, 0::2] + counts[-1][:, 1::2]))
     for level in reversed(counts):
         count = level.ravel().at[2 * word].get(mode="clip")
-        word, left = lax.optimization_barrier((2 * word + (count <= left), jnp.where(count <= left, left - count, left)))
+        word, left = lax.optimization_barrier(
+            (2 * word + (count <= left), jnp.where(count <= left, left - count, left))
+        )
     value, bit = words.at[word].get(mode="clip"), jnp.zeros_like(left)
     for half in (16, 8, 4, 2, 1):
         count = lax.population_count((value >> bit) & (2**half - 1))

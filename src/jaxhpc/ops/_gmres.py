@@ -92,7 +92,9 @@ def _solve(
     scale, goal = _power_of_two(norm), jnp.maximum(rtol * norm, atol)
     # A is scaled well below 1. When that solver stops early it adds a stray term, as large as A times its own error.
     gain = 32 * _power_of_two(_length(apply(b / scale)))
-    solver: Any = partial(jax.scipy.sparse.linalg.gmres, restart=restart, maxiter=maxiter, solve_method="incremental")
+    solver: Any = partial(
+        jax.scipy.sparse.linalg.gmres, restart=restart, maxiter=maxiter, solve_method="incremental"
+    )
     x = scale / gain * solver(lambda v: apply(v) / gain, b / scale, tol=goal / scale)[0]
     residual = jnp.linalg.norm((b - apply(x)).ravel())
     return Solution(x, residual, residual <= goal)
