@@ -1,4 +1,4 @@
-"""This machine's CPU."""
+"""This machine's CPU and memory."""
 
 import os
 import platform
@@ -21,6 +21,10 @@ def cpuinfo(field: str) -> str | None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def describe_cpu() -> str:

@@ -118,7 +118,8 @@ def wait(word: options.RunWord, as_json: options.Json = False) -> None:
 
     from jaxhpc.cli import tables
     from jaxhpc.records import find_run
-    from jaxhpc.submission.following import ACTIVE, watch
+    from jaxhpc.schedulers.states import ACTIVE
+    from jaxhpc.submission.following import watch
     from jaxhpc.submission.status import run_state
 
     run, console, show = find_run(word), Console(stderr=True), each_change()

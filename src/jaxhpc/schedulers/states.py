@@ -6,7 +6,8 @@ from typing import Literal
 
 State = Literal["pending", "running", "held", "completed", "failed", "cancelled"]
 Cause = Literal["memory", "time"]
-UNFINISHED = ("pending", "running", "held")
+ACTIVE = ("pending", "running")
+UNFINISHED = (*ACTIVE, "held")
 
 REQUEUE = 144
 """The exit status with which a job asks to run again. submitit's local executor uses the same."""

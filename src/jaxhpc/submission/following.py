@@ -7,11 +7,10 @@ from pathlib import Path
 from jaxhpc.errors import BadInput
 from jaxhpc.records import Run
 from jaxhpc.schedulers.job import fill
-from jaxhpc.schedulers.states import Batch, BatchStates
+from jaxhpc.schedulers.states import ACTIVE, Batch, BatchStates
 from jaxhpc.submission.status import TaskStatus, Tracker
 from jaxhpc.submission.watcher import Watcher
 
-ACTIVE = ("pending", "running")
 _CHUNK = 2**20
 
 

@@ -14,7 +14,7 @@ from jaxhpc.files import is_locked, read_tail
 from jaxhpc.records import Outcome, Run, Submission, read_record, write_record
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.job import fill
-from jaxhpc.schedulers.states import UNFINISHED, Batch, BatchStates, State, TaskState
+from jaxhpc.schedulers.states import ACTIVE, UNFINISHED, Batch, BatchStates, State, TaskState
 from jaxhpc.schedulers.tools import SchedulerError
 from jaxhpc.submission.advice import with_next_step
 
@@ -77,9 +77,7 @@ class Tracker:
 
     def is_active(self, batch: Batch) -> bool:
         tasks = self._tasks.values()
-        return any(
-            t.attempt and t.attempt.batch == batch and t.state in ("pending", "running") for t in tasks
-        )
+        return any(t.attempt and t.attempt.batch == batch and t.state in ACTIVE for t in tasks)
 
     def refresh(self) -> list[TaskStatus]:
         run = self.run
@@ -183,7 +181,7 @@ class Tracker:
             task = scheduler_named(attempt.submission.scheduler).explain(task, log)
             task = with_next_step(task, log, attempt.submission.request, run.name)
         result, problem = _read_result(run.output(number)) if outcomes else (None, "")
-        ended = task.state not in ("pending", "running")
+        ended = task.state not in ACTIVE
         seconds = max((o.seconds for o in outcomes if o.seconds is not None), default=None)
         if seconds is None and ended and outcomes:  # killed outright, so its log is the last sign of it
             with suppress(OSError):

@@ -1,7 +1,6 @@
 """Tells, with no GPU, whether a program fits one and what will make it slow."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxhpc.perf.preflight.gpus import Gpu, gpu_named, known_gpu
 from jaxhpc.perf.preflight.hlo import Module
 from jaxhpc.perf.preflight.program import Program
 from jaxhpc.perf.preflight.report import Report
+from jaxhpc.processor import memory_bytes
 
 JAXS_SHARE = 0.75
 
@@ -62,10 +62,7 @@ def preflight(fn: Callable[..., Any], *args: Any, gpu: str | None = None, gpus: 
 
 
 def _capacity(device: Any) -> int:
-    return int(
-        (device.memory_stats() or {}).get("bytes_limit")
-        or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    )
+    return int((device.memory_stats() or {}).get("bytes_limit") or memory_bytes())
 
 
 def _notes(gpus: int | None, devices: int, needed: int, capacity: int, card: Gpu | None) -> tuple[str, ...]:

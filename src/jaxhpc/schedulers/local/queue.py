@@ -12,7 +12,7 @@ from pathlib import Path
 from jaxhpc.environment import submission_environment
 from jaxhpc.errors import BadInput
 from jaxhpc.files import is_locked
-from jaxhpc.processor import usable_cores
+from jaxhpc.processor import memory_bytes, usable_cores
 from jaxhpc.schedulers.event_log import EventLog
 from jaxhpc.schedulers.job import Job, Site
 from jaxhpc.schedulers.local.slots import local_gpus
@@ -99,7 +99,7 @@ def largest_array(job: Job) -> int:
 
 
 def machines(site: Site, with_gpus: bool) -> list[Machine]:
-    memory_mb = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2**20
+    memory_mb = memory_bytes() // 2**20
     return [Machine(socket.gethostname(), usable_cores(), memory_mb, tuple(Gpu() for _ in local_gpus()))]
 
 

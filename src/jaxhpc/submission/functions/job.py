@@ -11,7 +11,7 @@ from submitit.core.utils import UncompletedJobError
 
 from jaxhpc.files import read_tail
 from jaxhpc.schedulers import scheduler_named
-from jaxhpc.schedulers.states import Batch, TaskState
+from jaxhpc.schedulers.states import ACTIVE, Batch, TaskState
 from jaxhpc.schedulers.tools import SchedulerError
 from jaxhpc.submission.watcher import Watcher
 from jaxhpc.submitit_files import cancel_marker, private_folder, succeeded
@@ -73,10 +73,7 @@ class ClusterJob(submitit.Job[R]):
         return {"JobID": self.job_id, "State": name, "Reason": task.reason}
 
     def done(self, force_check: bool = False) -> bool:
-        return None not in self._results() or self._scheduler_state(force_check).state not in (
-            "pending",
-            "running",
-        )
+        return None not in self._results() or self._scheduler_state(force_check).state not in ACTIVE
 
     def wait(self) -> None:
         while not self.done():
