@@ -1,5 +1,6 @@
 import fcntl
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -8,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from support import ROOT, run, unavailable
+from support import ROOT, SOFTWARE, run, unavailable
 
 from jaxhpc.versions import installed_versions
 
@@ -20,10 +21,11 @@ CLUSTERS = {
     "htcondor": ("htcondor", "use POLICY : HOLD_IF_MEMORY_EXCEEDED", True),
     "orangegrid": ("htcondor", _FLAT_NAMES + "\nDedicatedScheduler =\nSUBMIT_ALLOW_GETENV = false", True),
     "orangegrid-parallel": ("htcondor", _FLAT_NAMES, True),
-    "slurm": ("slurm", "", True),
+    "slurm": ("slurm", "PartitionName=graceful Nodes=node[1-2] PriorityTier=1 GraceTime=300", True),
+    "htcondor-to-stop": ("htcondor", "", True),
+    "slurm-to-stop": ("slurm", "MessageTimeout=3", False),
     "slurm-no-accounting": ("slurm", "MaxArraySize=4\nMinJobAge=2", False),
 }
-SOFTWARE = Path(f"/tmp/jaxhpc-{os.getuid()}-software")
 
 try:
     from hypothesis import settings
@@ -40,7 +42,7 @@ def clean_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):
         for name in list(os.environ):
-            if name.startswith(("JAXHPC_", "JAX_", "XLA_", "SLURM_", "_CONDOR_", "CONDOR_", "CONDA_")):
+            if re.match("JAXHPC_|JAX_|XLA_|SLURM_|SBATCH_|_?CONDOR_|CONDA_", name):
                 del os.environ[name]
         folders = [
             f for f in os.get_exec_path() if os.access(f, os.X_OK) and not Path(f, "as-pool-user").exists()
@@ -99,6 +101,22 @@ def use_cluster(_clusters, clean_start):
         return name.partition("-")[0]
 
     return use
+
+
+@pytest.fixture
+def site(request, use_cluster):
+    """The site of a cluster that the test is parametrized with."""
+    return use_cluster(request.param)
+
+
+@pytest.fixture
+def home(clean_start):
+    """An empty home folder with a space in its name, as the current folder."""
+    folder = Path("Ada Lovelace").absolute()
+    folder.mkdir()
+    os.environ["HOME"] = str(folder)
+    os.chdir(folder)
+    return folder
 
 
 @pytest.fixture

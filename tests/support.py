@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 TUTORIALS = {path.stem[3:]: path for path in sorted((ROOT / "tutorials").glob("*.ipynb"))}
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))]
+SOFTWARE = Path(f"/tmp/jaxhpc-{os.getuid()}-software")
 CORE = ["install", "jit", "offloading", "meshes"]
 AWKWARD = [
     "two words",
@@ -130,3 +133,19 @@ def status(run_name, **options):
 
 def finished(run_name, exit_status=0):
     return json.loads(jaxhpc("wait", run_name, "--json", status=exit_status).stdout)["tasks"]
+
+
+def examples(page):
+    """The language and text of each fenced block of a page of the docs."""
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / page).read_text())
+
+
+def shown(page, start):
+    """The command of a page that starts so, without its comment."""
+    (line,) = {
+        line.partition(" #")[0].strip()
+        for _, text in examples(page)
+        for line in text.replace("- run: ", "").splitlines()
+        if line.strip().startswith(start)
+    }
+    return line

@@ -1,32 +1,79 @@
 import json
 import re
-import sys
+from itertools import pairwise
+from pathlib import Path
 
+import nbformat
 import pytest
-from support import CORE, ROOT, TUTORIALS, jaxhpc, run
+from support import CORE, ROOT, TUTORIALS, jaxhpc, run, shown
 
 JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch"}
 
 
+def answer_of(exercise):
+    (code,) = re.findall(r"(?s)<details>.*?```python\n(.*?)```.*?</details>", exercise.source)
+    return code
+
+
 @pytest.mark.tutorial
-@pytest.mark.alone
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.oldest_too] * (name in CORE)) for name in TUTORIALS]
 )
-def test_passes_plain_nbconvert(name, tmp_path):
+def test_passes_plain_nbconvert_with_the_answers_filled_in(name, home):
     jaxhpc("init", ".")
-    notebook = f"tutorials/{TUTORIALS[name].name}"
-    run(sys.executable, "-m", "jupyter", "nbconvert", "--execute", "--to", "notebook", "--inplace", notebook,
-        env={"JAXHPC_SIMULATE_GPUS": "1"})  # fmt: skip
-    outputs = [
-        out
-        for cell in json.loads((tmp_path / notebook).read_text())["cells"]
-        for out in cell.get("outputs", ())
-    ]
+    notebook = Path("tutorials", TUTORIALS[name].name)
+    content = nbformat.read(notebook, 4)
+    for exercise, attempt in pairwise(content.cells):
+        if "exercise" in exercise.metadata.get("tags", ()):
+            attempt.source = answer_of(exercise)
+    nbformat.write(content, notebook)
+    run(
+        "jupyter",
+        "nbconvert",
+        "--execute",
+        "--to",
+        "notebook",
+        "--inplace",
+        notebook,
+        env={"JAXHPC_SIMULATE_GPUS": "1"},
+    )
+    outputs = [out for cell in json.loads(notebook.read_text())["cells"] for out in cell.get("outputs", ())]
     assert any("image/png" in out.get("data", ()) for out in outputs)
     assert not [
         out["text"] for out in outputs if out.get("name") == "stderr" and "Warning" in str(out["text"])
     ]
+
+
+@pytest.mark.tutorial
+@pytest.mark.browser
+@pytest.mark.timeout(1200)
+def test_the_whole_course_is_one_report_that_needs_no_network(home, page):
+    printed = run(
+        "bash", "-c", shown("README.md", "jaxhpc run --all"), env={"JAXHPC_SIMULATE_GPUS": "1"}, timeout=1100
+    ).stdout
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(Path(re.search("Report: (.*)", printed)[1]).as_uri())
+    assert page.locator("td", has_text="completed").count() == len(TUTORIALS)
+    page.locator("td a").first.click()
+    for number, source in enumerate(TUTORIALS.values(), 1):
+        page.wait_for_url(f"**/{source.stem}.html")
+        assert page.locator("[rel=prev]").count() == 2 * (number > 1)
+        assert page.eval_on_selector_all(
+            "main img", "all => all.length && all.every(i => i.naturalWidth > 400)"
+        )
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        answers = page.locator("details pre").all()
+        assert answers and not any(answer.is_visible() for answer in answers)
+        for fold in page.locator("summary").all():
+            fold.click()
+        assert all(answer.is_visible() for answer in answers)
+        prose = "".join(page.locator(".text_cell p").all_inner_texts())
+        assert "\\" not in prose and not re.search(r"\$[^(A-Z]", prose), "a formula was left as LaTeX"
+        if number < len(TUTORIALS):
+            page.locator("[rel=next]").first.click()
+    assert page.locator("math[display=block]").bounding_box()["height"] > 30
+    assert all(url.startswith(("file:", "data:")) for url in requested)
 
 
 @pytest.mark.compiler
@@ -45,6 +92,13 @@ def test_has_the_common_shape(name):
     assert sum("parameters" in cell["metadata"].get("tags", ()) for cell in code) == 1
     assert not any(cell["outputs"] or cell["execution_count"] for cell in code)
     prose = "".join(line for cell in notebook["cells"] if cell not in code for line in cell["source"])
+    exercises = [
+        i for i, cell in enumerate(notebook["cells"]) if "exercise" in cell["metadata"].get("tags", ())
+    ]
+    assert len(exercises) >= 3 and all(notebook["cells"][i + 1] in code for i in exercises)
+    assert not any(notebook["cells"][i + 1]["source"] for i in exercises)
+    following = dict(pairwise(TUTORIALS.values())).get(TUTORIALS[name])
+    assert following is None or f"]({following.name})" in notebook["cells"][-1]["source"][-1]
     for path in re.findall(r"jobs/[\w/]+\.\w+", prose):
         assert (ROOT / path).is_file()
     for link in re.findall(r"\]\(([\w.]+)\)", prose):

@@ -14,4 +14,4 @@
 #SBATCH --open-mode=append
 
 # Python comes from the environment that is active when you submit.
-exec srun --kill-on-bad-exit=1 --unbuffered --cpus-per-task=2 --open-mode=append --output=logs/multi_node-%j-%t.log python -m jaxhpc run multi_node --gpus 2 --batch --time 900s
+exec srun --kill-on-bad-exit=1 --unbuffered --export=ALL --cpus-per-task=2 --open-mode=append --output=logs/multi_node-%j-%t.log python -m jaxhpc run multi_node --gpus 2 --batch --time 900s

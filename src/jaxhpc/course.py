@@ -1,13 +1,15 @@
-"""The tutorials and job files that ship with the package."""
+"""The tutorials, job files and practice cluster that ship with the package."""
 
 import shutil
 from pathlib import Path
 
 from jaxhpc.errors import BadInput
+from jaxhpc.files import replacing
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds them inside the package; an editable install finds them in the clone.
 ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parents[1]
+_SHIPPED = ("tutorials/**/*", "jobs/**/*", "scripts/practice/*", "scripts/practice_cluster.sh")
 
 
 def tutorials() -> dict[str, Path]:
@@ -24,7 +26,7 @@ def copy_to(folder: Path) -> tuple[list[Path], list[Path]]:
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file. Name a folder, new or existing.")
     copied, kept = [], []
-    for source in sorted(path for part in ("tutorials", "jobs") for path in (ROOT / part).rglob("*")):
+    for source in sorted(path for pattern in _SHIPPED for path in ROOT.glob(pattern)):
         relative = source.relative_to(ROOT)
         if source.is_dir() or any(part.startswith((".", "__")) or part == "runs" for part in relative.parts):
             continue
@@ -33,7 +35,10 @@ def copy_to(folder: Path) -> tuple[list[Path], list[Path]]:
             kept.append(copy)
         else:
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, copy)
+            with replacing(copy) as draft:  # half of a file would be kept for ever
+                shutil.copyfile(source, draft)
+                if copy.suffix == ".sh":
+                    draft.chmod(draft.stat().st_mode | 0o100)
             copied.append(copy)
     # Neither scheduler makes the folder for a job's log.
     (folder / "logs").mkdir(exist_ok=True)

@@ -20,7 +20,7 @@ _OF_THIS_JOB = re.compile(
 )
 
 # What HTCondor and Slurm put in CUDA_VISIBLE_DEVICES to mean "no GPU".
-_NO_GPU = {"", "-1", "10000", "NoDevFiles"}
+_NO_GPU = {"", "-1", "10000", "none", "NoDevFiles"}
 
 
 def scheduler_of_job() -> str | None:

@@ -1,27 +1,38 @@
 """Reading and writing files that other processes, or other programs, also touch."""
 
 import codecs
+import errno
 import fcntl
 import os
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import IO, Any
 
 from jaxhpc.errors import BadInput
 
 
-def write_atomically(path: Path, text: str, private: bool = False) -> None:
-    """Readers see the old text or the new, even after a kill or on a full disk."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+@contextmanager
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yields a draft to write. Readers see the old file or the new, even after a kill or on a full disk."""
+    draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}")
     try:
         draft.touch(0o600 if private else 0o666, exist_ok=False)
-        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+        yield draft
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_atomically(path: Path, text: str, private: bool = False) -> None:
+    with replacing(path, private) as draft:
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
 def read_saved_text(path: Path) -> str:
@@ -46,8 +57,13 @@ def read_saved_text(path: Path) -> str:
     raise BadInput(f"{path} is not a text file. Save it as plain UTF-8 text (from a spreadsheet, as CSV).")
 
 
-def runs_folder() -> Path:
-    return Path(os.environ.get("JAXHPC_RUNS") or "runs").expanduser().absolute()
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on an unknown user)
+
+
+def runs_folder(start: str = "") -> Path:
+    """`start` is the folder that a job was submitted from, if that is not this one."""
+    return Path(start, typed_path(os.environ.get("JAXHPC_RUNS") or "runs")).absolute()
 
 
 def plain_name(name: str) -> str:
@@ -94,3 +110,21 @@ def is_locked(path: Path) -> bool:
     except OSError:  # locked, or a file system that cannot say
         return True
     return False
+
+
+def names_in(folder: Path) -> set[str]:
+    """Empty if it is not there. Listing a folder makes NFS look again; asking for a file that was absent may not."""
+    try:
+        return set(os.listdir(folder))  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def was_deleted(file: IO[Any]) -> bool:
+    """Whether an open file is gone for good: not moved, replaced, or on a disk that is away for a moment."""
+    if os.path.lexists(file.name):
+        return False
+    try:
+        return os.fstat(file.fileno()).st_nlink == 0
+    except OSError as error:
+        return error.errno == errno.ESTALE  # deleted from another machine

@@ -1,4 +1,4 @@
-"""This machine's CPU and memory."""
+"""This machine's CPU, memory and cards, as Linux lists them."""
 
 import os
 import platform
@@ -25,6 +25,10 @@ def usable_cores() -> int:
 
 def memory_bytes() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def card_count() -> int:
+    return len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
 def describe_cpu() -> str:

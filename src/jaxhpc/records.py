@@ -1,6 +1,7 @@
 """The run folder, which is the only record of a run. docs/run-folder.md describes its format."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
@@ -14,6 +15,9 @@ from jaxhpc.schedulers.states import Batch, Cause, State
 
 FORMAT = 1
 Record = TypeVar("Record")
+_IF_DELETED = (
+    "A deleted run's tasks stop, but those that wait stay in the queue: see condor_q, or squeue --me."
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,12 @@ class Description:
     folder: str
     tasks: int
     created: float
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    names: list[str]
+    rows: list[list[str]]
 
 
 @dataclass(frozen=True)
@@ -85,20 +95,27 @@ def read_record(path: Path) -> dict[str, Any]:
         content = dict(json.loads(path.read_bytes()))
         newer = content.pop("format") > FORMAT
     except (ValueError, KeyError, TypeError):
-        raise JaxhpcError(f"{path} is damaged. The run's logs and outputs are still in its folder.") from None
+        raise _unreadable(path, "is damaged") from None
+    except FileNotFoundError:
+        raise _unreadable(path, "is missing") from None
     if newer:
         raise JaxhpcError(f"{path} was written by a newer jaxhpc. Upgrade to read it.")
     return content
 
 
-def _load(kind: type[Record], content: Mapping[str, Any], path: Path) -> Record:
+def _load(kind: type[Record], content: object, path: Path) -> Record:
     known = {f.name for f in fields(kind)}  # type: ignore[arg-type]
     try:
-        return kind(**{name: value for name, value in content.items() if name in known})
-    except TypeError:
-        raise JaxhpcError(
-            f"{path} is incomplete. The run's logs and outputs are still in its folder."
-        ) from None
+        return kind(**{name: value for name, value in content.items() if name in known})  # type: ignore[attr-defined]
+    except (TypeError, AttributeError):
+        raise _unreadable(path, "is incomplete") from None
+
+
+def _unreadable(path: Path, fault: str) -> JaxhpcError:
+    return JaxhpcError(
+        f"{path} {fault}, so the run cannot be read. Copy that file again if you can. "
+        "The logs and outputs are still in the run's logs/ and tasks/."
+    )
 
 
 @dataclass(frozen=True)
@@ -114,17 +131,24 @@ class Run:
         return _load(Description, read_record(path := self.folder / "run.json"), path)
 
     @cached_property
-    def _sweep(self) -> dict[str, Any]:
-        return read_record(self.folder / "parameters.json")
+    def _sweep(self) -> _Sweep:
+        sweep = _load(_Sweep, read_record(path := self.folder / "parameters.json"), path)
+        if len(sweep.rows) != self.description.tasks:
+            raise _unreadable(path, "is incomplete")
+        return sweep
 
     def create(self, description: Description, names: list[str], rows: list[list[str]]) -> None:
-        for part in ("submissions", "logs", "outcomes", "tasks"):
-            (self.folder / part).mkdir()
-        write_record(self.folder / "parameters.json", {"names": names, "rows": rows})
+        self.make_folders()
+        write_record(self.folder / "parameters.json", vars(_Sweep(names, rows)))
         write_record(self.folder / "run.json", asdict(description))  # last, since it is what makes this a run
 
+    def make_folders(self) -> None:
+        """A clean-up may have removed the logs or the outputs."""
+        for part in ("submissions", "logs", "outcomes", "tasks"):
+            (self.folder / part).mkdir(exist_ok=True)
+
     def parameters(self, task: int, submission: Submission | None) -> dict[str, str]:
-        swept = dict(zip(self._sweep["names"], self._sweep["rows"][task], strict=True))
+        swept = dict(zip(self._sweep.names, self._sweep.rows[task], strict=True))
         return {**swept, **(submission.settings if submission else {})}
 
     def submission(self, number: int) -> Submission:
@@ -134,10 +158,8 @@ class Run:
         return _load(Submission, content, path)
 
     def submissions(self) -> list[Submission]:
-        if not self.folder.is_dir():
-            raise JaxhpcError(
-                f"{self.folder} has been deleted. Its jobs may still be in the scheduler's queue."
-            )
+        if not (self.folder / "run.json").exists():
+            raise JaxhpcError(f"{self.folder} has been deleted or moved. {_IF_DELETED}")
         numbers = (path.stem for path in (self.folder / "submissions").glob("[0-9]*.json"))
         return [self.submission(number) for number in sorted(map(int, filter(str.isdigit, numbers)))]
 
@@ -157,6 +179,10 @@ class Run:
 
     def save_outcome(self, task: int, rank: int, outcome: Outcome) -> None:
         write_record(self.folder / "outcomes" / self.outcome_name(task, rank), asdict(outcome))
+
+    def cancel_marker(self, task: int, submission: Submission) -> Path:
+        """Cancels one task even if HTCondor has not yet put it in its queue."""
+        return self.folder / "outcomes" / f"{task}.cancelled-{submission.number}"
 
     def output(self, task: int) -> Path:
         return self.folder / "tasks" / str(task)
@@ -195,11 +221,14 @@ def find_run(word: str) -> Run:
         )
     if word and (runs_folder() / word).is_dir():
         raise BadInput(
-            f"{runs_folder() / word} has no run.json, so nothing was submitted from it. It can be deleted."
+            f"{runs_folder() / word} has no run.json. It is the output of `jaxhpc run` or of a job file, "
+            "or nothing was submitted from it. Look in the folder itself."
         )
     advice = (
         suggest(word, [run.name for run in runs[:10]])
         if runs
         else "Go to the folder that you submitted from."
     )
+    if re.search(r"-\d{8}-\d{6}", word):  # a whole name, so it was once there
+        advice += f" {_IF_DELETED}"
     raise BadInput(f"There is no run {word!r} in {runs_folder()}. {advice}")

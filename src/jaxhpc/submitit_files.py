@@ -1,10 +1,10 @@
 """The files that a submitit job and its submitter both touch, beyond those that submitit names."""
 
-import os
 from pathlib import Path
 from typing import Literal
 
-from submitit.core.utils import JobPaths, cloudpickle_dump
+from jaxhpc.files import replacing
+from jaxhpc.private_apis.of_submitit import JobPaths, cloudpickle_dump
 
 
 def private_folder(folder: str | Path) -> Path:
@@ -23,12 +23,8 @@ def traceback_file(paths: JobPaths) -> Path:
 
 def dump_atomically(value: object, path: Path) -> None:
     # Not submitit's own way, which fails for ever once a kill has left its temporary file behind.
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as draft:
         cloudpickle_dump(value, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def publish_result(paths: JobPaths, outcome: Literal["success", "error"], value: object) -> None:

@@ -1,6 +1,8 @@
 """What is installed, found without importing it."""
 
 import platform
+import re
+import shlex
 from importlib import metadata
 
 _PACKAGES = ("jaxhpc", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "numpy")
@@ -14,3 +16,10 @@ def installed_versions() -> dict[str, str]:
         except metadata.PackageNotFoundError:
             continue
     return versions
+
+
+def how_to_get(extra: str) -> str:
+    """Names the extra's own packages: that works with no clone, and cannot fetch a stranger's `jaxhpc`."""
+    lines = metadata.requires("jaxhpc") or ()
+    packages = [line.partition(";")[0].strip() for line in lines if re.search(f"extra == .{extra}.$", line)]
+    return f"in jaxhpc[{extra}]. To add it: pip install {shlex.join(packages)}"

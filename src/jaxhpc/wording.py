@@ -1,4 +1,13 @@
-"""Numbers as people read them."""
+"""Numbers and text as people read them."""
+
+import re
+
+_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Users' text must not move the cursor, turn a line round, or fail to encode."""
+    return _UNPRINTABLE.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def counted(number: int, noun: str) -> str:

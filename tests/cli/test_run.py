@@ -102,6 +102,10 @@ def test_a_failed_script_gives_status_1():
         (["plain.ipynb", "--out", "."], "would overwrite"),
         (["plain.ipynb", "--", "x"], "takes no arguments"),
         (["jit", "--gpus", "two"], "whole number"),
+        (["plain.ipynb", "--out", "broken.ipynb"], "is a file"),
+        (["plain.ipynb", "--sweep", "a=1,2"], "submit it"),
+        (["~nobody-here/a.py"], "no file"),
+        (["\x1b[2J.py"], "no file \\x1b[2J.py"),
     ],
 )
 def test_bad_input_gives_status_2_and_its_cause(arguments, message):

@@ -107,6 +107,23 @@ def test_a_job_file_keeps_text_as_text(use_cluster, site, path, more):
     assert succeeded and json.loads(log.splitlines()[-1]) == [*AWKWARD, *more]
 
 
+@pytest.mark.parametrize(
+    ("site", "path"), [("local", "job.sh"), ("htcondor", "job.sub"), ("slurm", "job.sbatch")]
+)
+def test_a_job_file_can_hold_a_sweep(use_cluster, site, path):
+    use_cluster(site)
+    write(
+        "s.py", "import os, sys; print(*sys.argv[1:], file=open(os.environ['JAXHPC_OUTPUT'] + '/args', 'w'))"
+    )
+    write("my rows.csv", "a\n1\n2\n")
+    sweep = ["--sweep-file", "my rows.csv", "--sweep", "b=x y,z", "--max-running", "2"]
+    write(path, jaxhpc("jobfile", "s.py", "--site", site, *sweep).stdout)
+    run({"local": "bash", "htcondor": "condor_submit", "slurm": "sbatch"}[site], path)
+    expected = [f"--a {a} --b {b}\n" for a in "12" for b in ["x y", "z"]]
+    eventually(lambda: [args.read_text() for args in sorted(Path("runs").glob("*/args"))] == expected)
+    assert len(list(Path("logs").glob("*.log"))) == 4
+
+
 @pytest.mark.parametrize("site", ["local", "htcondor", "slurm"])
 def test_the_submitit_launcher_runs_a_tutorial(use_cluster, site):
     use_cluster(site)

@@ -55,11 +55,6 @@ with jaxhpc.Checkpointer(every_steps=1000) as checkpoints:
 """
 
 
-@pytest.fixture
-def site(request, use_cluster):
-    return use_cluster(request.param)
-
-
 @everywhere
 def test_two_jobs_on_one_host_each_meet_with_all_their_gpus(site):
     name = submit(
@@ -200,3 +195,19 @@ def test_a_checkpointer_comes_before_submitits_checkpoint(site):
     write("go", "")
     job.result()
     assert "finished" in job.stdout() and not Path("checkpointed").exists()
+
+
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+def test_a_job_that_is_preempted_with_grace_time_leaves_at_once_and_completes_once(site):
+    write("lab.toml", 'scheduler = "slurm"\npartition = "graceful"\n[add]\nexport = "NONE"')
+    add = f'setup = ["export JAXHPC_SIMULATE_GPUS=1 SLURM_CONF={os.environ["SLURM_CONF"]} PATH={os.environ["PATH"]}"]\n'
+    write("lab.toml", add + Path("lab.toml").read_text())
+    name = submit(write("s.py", TRAIN), "--nodes", "2", "--gpus", "1", "--site", "lab.toml")
+    eventually(Path("stepped").exists)
+    job = status(name)["tasks"][0]["job"]
+    evict(site, job)
+    eventually(lambda: "resuming from step" in jaxhpc("logs", name).stdout, 100)
+    write("go", "")
+    finished(name)
+    eventually(lambda: job not in queued(site))
+    assert jaxhpc("logs", name).stdout.count("\nstart ") == 4

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -56,11 +57,11 @@ print("finished")
 
 
 @pytest.fixture
-def site(request, use_cluster):
+def site(site):
     Path("my project").mkdir()
     os.chdir("my project")
     write("work.py", WORK)
-    return use_cluster(request.param)
+    return site
 
 
 def running(name, task=0):
@@ -180,6 +181,51 @@ def test_cancel_stops_running_and_pending_tasks(site):
     eventually(lambda: not any(bytes(Path("runs", name).absolute()) in text for text in command_lines()))
     write("go", "")
     jaxhpc("retry", name, "--wait")
+
+
+@on_each_scheduler
+def test_single_tasks_can_be_cancelled_and_retried(site):
+    name = submit("work.py", "--set", "do=wait", "--sweep", "i=0,1,2,3", "--max-running", "1")
+    running(name)
+    assert re.search(r"0 +running +0 +wait +\d+ s", jaxhpc("status", name).stdout)
+    assert "Cancelled 3 tasks" in jaxhpc("cancel", name, "--task", "0", "--task", "2", "--task", "3").stdout
+    assert "1 task" in jaxhpc("retry", name, "--task", "3").stdout
+    write("go", "")
+    assert [task["state"] for task in finished(name, 1)] == [
+        "cancelled",
+        "completed",
+        "cancelled",
+        "completed",
+    ]
+    batch = re.split("[._]", status(name)["tasks"][0]["job"])[0]
+    eventually(lambda: site == "local" or not any(job.split("_")[0] == batch for job in queued(site)))
+    assert jaxhpc("logs", name, "--earlier").stdout.count("doing") == 3
+
+
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+def test_slurms_variables_do_not_outrank_the_request(site):
+    variables = {"SBATCH_OUTPUT": "/dev/null", "SBATCH_TIMELIMIT": "1", "SBATCH_PARTITION": "graceful"}
+    name = submit("work.py", "--time", "2h", "--wait", env=variables)
+    job = run("scontrol", "show", "job", status(name)["tasks"][0]["job"]).stdout
+    assert (
+        "TimeLimit=02:00:00" in job
+        and "Partition=graceful" in job
+        and "finished" in jaxhpc("logs", name).stdout
+    )
+
+
+@pytest.mark.parametrize("site", ["htcondor"], indirect=True)
+def test_python_keeps_its_environment_when_htcondor_renames_the_program(site):
+    name = submit("work.py", "--wait")
+    lines = dict(re.findall(r"(?m)^(executable|arguments) = (.*)", Path("runs", name, "job.sub").read_text()))
+    words = shlex.split(lines["arguments"].strip('"'))
+    command = [*words[: words.index("-P")], "-c", "import sys; print(sys.prefix)"]
+    assert (
+        subprocess.check_output(
+            ["condor_exec.exe", *command], executable=lines["executable"], env={}, text=True
+        ).strip()
+        == sys.prefix
+    )
 
 
 def command_lines():

@@ -7,9 +7,10 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import ROOT, eventually, finished, jaxhpc, process_exists, python, run, status, submit, write
+from support import eventually, finished, jaxhpc, process_exists, python, run, status, submit, write
 
 from jaxhpc.processor import usable_cores
+from jaxhpc.submission.following import _start_of_last_lines
 
 
 @pytest.fixture(autouse=True)
@@ -159,9 +160,35 @@ def test_a_folder_that_cannot_be_written_is_named():
     )
 
 
-def test_a_run_folder_of_format_1_still_opens():
-    shutil.copytree(ROOT / "tests/stored/run", "runs/stored")
-    good, bad = status("stored")["tasks"]
-    assert (good["state"], good["parameters"], good["result"]) == ("completed", {"n": "2"}, {"inverse": 0.5})
-    assert (bad["state"], bad["exit_code"]) == ("failed", 1) and "ZeroDivisionError" in bad["reason"]
-    assert "ZeroDivisionError" in jaxhpc("logs", "stored", "--task", "1").stdout
+@pytest.mark.parametrize("lines", [0, 1, 3, 9])
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_tail_gives_the_last_lines_however_long(lines, ending):
+    text = "\n".join(["a", "", "b" * 3_000_000, "c", "d"]) + ending
+    with write("log", text).open("rb") as file:
+        start = _start_of_last_lines(file, lines)
+    assert text[start:] == run("tail", "-n", lines, "log").stdout
+
+
+def test_several_runs_make_one_table_whose_columns_line_up():
+    write("s.py", "import os; open(os.environ['JAXHPC_OUTPUT'] + '/result.json', 'w').write('{\"run\": 1}')")
+    first, second = submit("s.py", "--set", "a=日本", "--wait"), submit("s.py", "--sweep", "b=x,y", "--wait")
+    rows = [line.split(",")[:6] for line in jaxhpc("status", first, second, "--csv").stdout.splitlines()]
+    assert rows == [
+        ["run", "task", "state", "a", "b", "result.run"],
+        [first, "0", "completed", "日本", "", "1"],
+        [second, "0", "completed", "", "x", "1"],
+        [second, "1", "completed", "", "y", "1"],
+    ]
+    table = jaxhpc("status", first, second).stdout
+    assert "completed  日本     1" in table and "completed        x  1" in table
+    assert [
+        found["run"] for found in json.loads(jaxhpc("status", first, second, "--json").stdout)["runs"]
+    ] == [first, second]
+
+
+def test_what_one_tasks_retry_changes_does_not_reach_another():
+    write("s.py", "raise SystemExit(1)")
+    finished(name := submit("s.py", "--sweep", "i=0,1", "--set", "a=old"), 1)
+    jaxhpc("retry", name, "--task", "0", "--set", "a=new", "--wait", status=1)
+    jaxhpc("retry", name, "--task", "1")
+    assert [task["parameters"]["a"] for task in finished(name, 1)] == ["new", "old"]

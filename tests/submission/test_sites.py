@@ -84,3 +84,9 @@ def test_the_site_is_detected(tmp_path):
     assert find_site(None).partition == "gpu"
     os.environ["JAXHPC_SITE"] = "orangegrid"
     assert find_site(None).name == "orangegrid"
+
+
+def test_a_projects_profile_is_found_from_a_folder_inside_it():
+    write("jaxhpc.toml", 'scheduler = "slurm"\npartition = "ours"')
+    folder = write("notebooks/s.py", "").parent
+    assert "--partition=ours" in jaxhpc("jobfile", "s.py", cwd=folder).stdout

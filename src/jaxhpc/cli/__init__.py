@@ -1,14 +1,15 @@
 """The command line. It parses and prints; each command imports what it needs, to start quickly."""
 
-import errno
 import io
+import os
 import sys
 
 import typer
 
 from jaxhpc.cli import course, doctor, submitting, watching
+from jaxhpc.cli.messages import say
 from jaxhpc.cli.options import ArgumentsAfterDashes
-from jaxhpc.errors import JaxhpcError
+from jaxhpc.errors import JaxhpcError, explained
 
 app = typer.Typer(
     help="Learn JAX from notebooks, and run it on HTCondor and Slurm GPU nodes.",
@@ -33,11 +34,6 @@ for command in (
 ):
     app.command()(command)
 
-_ADVICE = {
-    errno.ENOSPC: "Free some space, or set JAXHPC_RUNS to a folder on another disk.",
-    errno.EDQUOT: "Free some space, or set JAXHPC_RUNS to a folder on another disk.",
-}
-
 
 def _show_version(wanted: bool) -> None:
     if wanted:
@@ -58,11 +54,14 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     try:
-        app(prog_name="jaxhpc")
+        try:
+            app(prog_name="jaxhpc")
+        finally:
+            sys.stdout.flush()  # so that a full disk is reported here, and not as Python exits
     except JaxhpcError as error:
-        print(f"jaxhpc: {error}", file=sys.stderr)
+        say(str(error))
         sys.exit(error.exit_status)
     except OSError as error:
-        advice = _ADVICE.get(error.errno or 0, "Check the path and its permissions.")
-        print(f"jaxhpc: {error.filename or 'A file'}: {error.strerror or error}. {advice}", file=sys.stderr)
-        sys.exit(1)
+        if not isinstance(error, BrokenPipeError):  # as after `| head`
+            say(explained(error))
+        os._exit(1)  # Python would try again to write what is left

@@ -1,22 +1,18 @@
 """Commands for the tutorials and stand-alone job files: init, run and jobfile."""
 
-import sys
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from jaxhpc.cli import options
+from jaxhpc.cli.messages import on_ctrl_c, say
 from jaxhpc.errors import BadInput
 from jaxhpc.wording import counted
 
-if TYPE_CHECKING:
-    from jaxhpc.node.supervisor import Ending
-
 
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or existing folder.")]) -> None:
-    """Copy the tutorials and their job files into a folder. Nothing is overwritten."""
+    """Copy the tutorials, their job files and the practice cluster into a folder. Nothing is overwritten."""
     from jaxhpc.course import copy_to
     from jaxhpc.schedulers.shell import quote
 
@@ -24,11 +20,6 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or ex
     left = f", and left {counted(len(kept), 'file')} already there" if kept else ""
     print(f"Copied {counted(len(copied), 'file')} into {folder}{left}.")
     print(f"Next: cd {quote(str(folder))} && jupyter lab tutorials")
-
-
-def _say_why(name: str, ending: "Ending") -> None:
-    if ending.exit_code and not ending.runs_again:
-        print(f"jaxhpc: {name} failed. {ending.reason}", file=sys.stderr)
 
 
 def run(
@@ -50,17 +41,16 @@ def run(
             "--batch", help="For job files: name the folder after the job, so that a requeue finds it."
         ),
     ] = False,
+    # A job file's array gives its whole sweep to each task.
+    lists: Annotated[list[str] | None, typer.Option("--sweep", hidden=True)] = None,
+    sweep_file: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run notebooks or scripts here and now. A notebook leaves an HTML report."""
     from jaxhpc.course import tutorials
-    from jaxhpc.files import new_run_folder, plain_name, runs_folder
-    from jaxhpc.node.peers import peers_folder
-    from jaxhpc.node.supervisor import Supervisor
-    from jaxhpc.node.work import Work, run_work
+    from jaxhpc.node.series import run_series
     from jaxhpc.schedulers import this_place
-    from jaxhpc.schedulers.states import REQUEUE
     from jaxhpc.submission.request import declared_request
-    from jaxhpc.targets import find_target, parse_settings
+    from jaxhpc.targets import find_target
 
     words = [*(tutorials() if everything else ()), *(words or ())]
     if not words:
@@ -69,39 +59,16 @@ def run(
         )
     targets = list({target.path.resolve(): target for target in map(find_target, words)}.values())
     targets = [target.as_job() if batch else target for target in targets]
-    asked, parameters = options.asked_request(context), parse_settings(settings or ())
-    arguments = options.script_arguments(context)
-    counts = [asked.over(declared_request(target)).gpus for target in targets]
-    notebooks = [target.path.stem for target in targets if target.is_notebook]
-    for target in targets:
-        target.check(parameters, arguments)
-        if notebooks.count(target.path.stem) > 1:
+    asked, parameters = options.asked_request(context), options.asked_settings(context)
+    if lists or sweep_file:
+        if not batch or (index := this_place().index) is None:
             raise BadInput(
-                f"Two notebooks are named {target.path.name}, so their reports would clash. Run each alone."
+                "A sweep is many jobs, so submit it. To run it on this machine: jaxhpc submit --site local"
             )
-
-        if out and target.is_notebook and (out / target.path.name).resolve() == target.path.resolve():
-            raise BadInput(f"The report would overwrite {target.path} itself. Choose another --out folder.")
-
-    place, status = this_place(), 0
-    name = targets[0].name if len(targets) == 1 else "report"
-    of_job = place.job and (batch or place.ranks > 1)
-    folder = out or (runs_folder() / f"{plain_name(name)}-{place.task}" if of_job else new_run_folder(name))
-    supervisor = Supervisor(peers_folder(place), asked.seconds)
-    try:
-        for target, count in zip(targets, counts, strict=True):
-            ending = run_work(Work(target, count, folder, parameters, arguments, notebooks), supervisor)
-            code = supervisor.finish(ending, partial(_say_why, target.name))
-            if batch and (code == REQUEUE or ending.runs_again):
-                raise typer.Exit(code)
-            status |= bool(code)
-            if ending.signalled or ending.runs_again:
-                break
-    finally:
-        if notebooks and (folder / "index.html").exists():
-            print(f"Report: {(folder / 'index.html').absolute()}")
-        elif not (out or of_job) and folder.is_dir() and not any(folder.iterdir()):
-            folder.rmdir()
+        parameters = options.asked_sweep(context).row(index) | parameters
+    wanted = [(target, asked.over(declared_request(target)).gpus) for target in targets]
+    with on_ctrl_c("interrupted."):
+        status = run_series(wanted, parameters, options.script_arguments(context), out, asked.seconds, batch)
     raise typer.Exit(status)
 
 
@@ -118,22 +85,25 @@ def jobfile(
     gpu_type: options.GpuType = None,
     name: options.Name = None,
     settings: options.Settings = None,
+    lists: options.SweepLists = None,
+    sweep_file: options.SweepFile = None,
+    max_running: options.MaxRunning = None,
 ) -> None:
     """Print a job file to keep, edit and submit by hand."""
     from jaxhpc.submission.jobfile import LOGS, standalone_job_file
     from jaxhpc.submission.request import complete_request
     from jaxhpc.submission.sites import find_site
-    from jaxhpc.targets import find_target, parse_settings
+    from jaxhpc.targets import find_target
 
     target, site = find_target(word).as_job(), find_site(site_name)
-    asked = options.asked_request(context)
-    request, parameters = complete_request(asked, site, target), parse_settings(settings or ())
-    arguments = options.script_arguments(context)
+    request = complete_request(options.asked_request(context), site, target)
+    parameters, arguments = options.asked_settings(context), options.script_arguments(context)
+    sweep, cap = options.asked_sweep(context), options.asked_cap(context)
     print(
-        standalone_job_file(word, target, request, site, name or target.name, parameters, arguments), end=""
+        standalone_job_file(
+            word, target, request, site, name or target.name, parameters, arguments, sweep, cap
+        ),
+        end="",
     )
     if site.scheduler != "local" and not Path(LOGS).is_dir():
-        print(
-            f"jaxhpc: the job cannot start without a folder for its log. First run: mkdir {LOGS}",
-            file=sys.stderr,
-        )
+        say(f"the job cannot start without a folder for its log. First run: mkdir {LOGS}")

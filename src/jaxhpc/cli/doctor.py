@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxhpc.cli import options
+from jaxhpc.wording import printable
 
 
 def doctor(
@@ -75,7 +76,7 @@ def exit_status(report: dict[str, Any]) -> int:
 
 
 def print_report(report: dict[str, Any]) -> None:
-    from jaxhpc.cli.tables import print_table, printable
+    from jaxhpc.cli.tables import print_table
 
     facts, rows = report.get("facts"), []
     if facts:

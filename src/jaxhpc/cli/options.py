@@ -1,12 +1,16 @@
 """Options that several commands share."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from jaxhpc.cli.messages import say
+
 if TYPE_CHECKING:
     from jaxhpc.schedulers.job import Request
+    from jaxhpc.submission.sweeps import Sweep
 
 _REQUEST = "Request"
 
@@ -43,6 +47,17 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="NAME=VALUE", help="A notebook's parameter, or --NAME VALUE for a script."),
 ]
+SweepLists = Annotated[
+    list[str] | None,
+    typer.Option("--sweep", metavar="NAME=A,B", help="A task for each combination of the lists."),
+]
+SweepFile = Annotated[
+    Path | None, typer.Option(metavar="CSV", help="A task for each row, under a line of names.")
+]
+Tasks = Annotated[
+    list[int] | None,
+    typer.Option("--task", metavar="N", help="Only this task; give it again for more. They count from 0."),
+]
 
 
 class ArgumentsAfterDashes(TyperCommand):
@@ -66,3 +81,26 @@ def asked_request(context: typer.Context) -> "Request":
     from jaxhpc.submission.request import RESOURCES, read_request
 
     return read_request({name: context.params.get(name) for name in RESOURCES})
+
+
+def asked_settings(context: typer.Context) -> dict[str, str]:
+    from jaxhpc.parameters import parse_settings
+
+    return parse_settings(context.params.get("settings") or ())
+
+
+def asked_sweep(context: typer.Context) -> "Sweep":
+    from jaxhpc.submission.sweeps import make_sweep
+
+    file = context.params["sweep_file"]
+    sweep = make_sweep(context.params["lists"] or (), Path(file) if file else None, asked_settings(context))
+    for note in sweep.notes:
+        say(note)
+    return sweep
+
+
+def asked_cap(context: typer.Context) -> int | None:
+    from jaxhpc.submission import units
+
+    cap = context.params.get("max_running")
+    return None if cap is None else units.count(cap, "--max-running", 1)

@@ -3,12 +3,12 @@
 import json
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from jaxhpc.cli import options, watching
+from jaxhpc.cli.messages import each_change, on_ctrl_c, run_goes_on, say, warn
 from jaxhpc.errors import BadInput
 from jaxhpc.wording import counted
 
@@ -16,28 +16,22 @@ if TYPE_CHECKING:
     from jaxhpc.records import Run
     from jaxhpc.submission.submit import Choices
 
+_INTERRUPTED = "interrupted. To see what had been submitted by then: jaxhpc status"
 Cache = Annotated[bool, typer.Option("--cache", help="Share compiled programs between tasks and runs.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for it, as jaxhpc wait does.")]
 
 
-def _warn(text: str) -> None:
-    print(f"jaxhpc: warning: {text}", file=sys.stderr)
-
-
 def _choices(context: typer.Context) -> "Choices":
-    from jaxhpc.submission import units
     from jaxhpc.submission.submit import Choices
-    from jaxhpc.targets import parse_settings
 
     given = context.params
-    cap = given.get("max_running")
     return Choices(
         site=given["site_name"],
         request=options.asked_request(context),
         name=given["name"],
         cache=given.get("cache", False),
-        settings=parse_settings(given.get("settings") or ()),
-        max_running=None if cap is None else units.count(cap, "--max-running", 1),
+        settings=options.asked_settings(context),
+        max_running=options.asked_cap(context),
     )
 
 
@@ -76,13 +70,8 @@ def submit(
     gpu_type: options.GpuType = None,
     name: options.Name = None,
     settings: options.Settings = None,
-    lists: Annotated[
-        list[str] | None,
-        typer.Option("--sweep", metavar="NAME=A,B", help="A task for each combination of the lists."),
-    ] = None,
-    sweep_file: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A task for each row, under a line of names.")
-    ] = None,
+    lists: options.SweepLists = None,
+    sweep_file: options.SweepFile = None,
     max_running: options.MaxRunning = None,
     cache: Cache = False,
     wait: Wait = False,
@@ -90,14 +79,11 @@ def submit(
 ) -> None:
     """Freeze the code and submit it, as one job or a sweep."""
     from jaxhpc.submission import submit as submission
-    from jaxhpc.submission.sweeps import make_sweep
     from jaxhpc.targets import find_target
 
-    target, choices = find_target(word).as_job(), _choices(context)
-    sweep = make_sweep(lists or (), sweep_file, choices.settings)
-    for note in sweep.notes:
-        print(f"jaxhpc: {note}", file=sys.stderr)
-    run = submission.submit(target, choices, sweep, options.script_arguments(context), _warn)
+    target, choices, sweep = find_target(word).as_job(), _choices(context), options.asked_sweep(context)
+    with on_ctrl_c(_INTERRUPTED):
+        run = submission.submit(target, choices, sweep, options.script_arguments(context), warn)
     _announce(run, len(sweep.rows), as_json)
     _finish(run, wait, as_json)
 
@@ -105,6 +91,7 @@ def submit(
 def retry(
     context: typer.Context,
     word: options.RunWord,
+    numbers: options.Tasks = None,
     site_name: options.SiteName = None,
     gpus: options.Gpus = None,
     nodes: options.Nodes = None,
@@ -128,11 +115,13 @@ def retry(
     from jaxhpc.submission import submit as submission
 
     run = find_run(word)
-    if tasks := submission.retry(run, _choices(context), fresh_code, _warn):
+    with on_ctrl_c(_INTERRUPTED):
+        tasks = submission.retry(run, numbers or (), _choices(context), fresh_code, warn)
+    if tasks:
         _announce(run, len(tasks), as_json)
     else:
-        print(
-            f"Nothing to retry: no task of {run.name} has failed, been cancelled or is held.", file=sys.stderr
+        say(
+            f"Nothing to retry: no {'such ' if numbers else ''}task of {run.name} has failed, been cancelled or is held."
         )
     _finish(run, wait, as_json)
 
@@ -170,10 +159,11 @@ def lab(
         run = find_run(attach)
     else:
         choices = replace(choices, request=choices.request.over(Request(nodes=1)))
-        run = submission.submit(PROGRAMS["lab"], choices, Sweep(), [find_site(site_name).lab_address], _warn)
+        run = submission.submit(PROGRAMS["lab"], choices, Sweep(), [find_site(site_name).lab_address], warn)
         _announce(run, 1, as_json)
         print(f"If you leave, the job stays. Come back with: jaxhpc lab --attach {run.name}", file=sys.stderr)
-    connection = wait_for_lab(run, watching.each_change())
+    with on_ctrl_c(run_goes_on(run.name)):
+        connection = wait_for_lab(run, each_change())
     if as_json:
         print(
             json.dumps(
@@ -189,6 +179,5 @@ def lab(
     print(
         f"\nIf your browser is on another machine, run this there and leave it running:\n\n  {connection.tunnel}\n"
     )
-    print(
-        f"Then open:\n\n  {connection.url}\n\nGive the GPU back when you have finished: jaxhpc cancel {run.name}"
-    )
+    print(f"Then open:\n\n  {connection.url}\n")
+    print(f"When you have finished, close the tunnel and give the GPU back: jaxhpc cancel {run.name}")

@@ -2,31 +2,38 @@
 
 import csv
 import json
-import re
 import sys
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from jaxhpc.records import Run
 from jaxhpc.submission.status import TaskStatus, run_state
-from jaxhpc.wording import duration
+from jaxhpc.wording import duration, printable
 
 _WIDEST_CELL, _MOST_REASONS = 40, 10
-
-
-def printable(text: str) -> str:
-    """Users' text must not move the cursor, or fail to encode."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+Runs = Mapping[Run, Sequence[TaskStatus]]
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     # Plain text, since a sweep may have 100,000 rows, and people pipe them to sort and grep.
     cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        for row in cells
+    )
+    print("\n".join("  ".join(row).rstrip() for row in padded))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def summary(tasks: Sequence[TaskStatus]) -> str:
@@ -70,36 +77,35 @@ def _job_id(task: TaskStatus) -> str | None:
     return attempt.batch.id + (f"{separator}{attempt.index}" if attempt.batch.size else "")
 
 
-def _user_columns(tasks: Sequence[TaskStatus]) -> tuple[list[str], list[list[Any]]]:
-    """The parameters, and then the results."""
+def _shared_columns(runs: Runs) -> tuple[list[str], list[tuple[TaskStatus, list[Any]]]]:
+    """Each task's run if there are several, its number, state and parameters, and then its results."""
+    named = [(run.name, task) for run, tasks in runs.items() for task in tasks]
     results = [
         t.result if isinstance(t.result, dict) else {} if t.result is None else {"result": t.result}
-        for t in tasks
+        for _, t in named
     ]
-    names = list(dict.fromkeys(name for task in tasks for name in task.parameters))
+    names = list(dict.fromkeys(name for _, task in named for name in task.parameters))
     keys = list(dict.fromkeys(key for result in results for key in result))
+    first = int(len(runs) == 1)
+    ours = ["run", "task", "state"][first:]
+    taken = {*ours, *names, "seconds", "peak_memory_mb"}
     rows = [
-        [*map(t.parameters.get, names), *map(result.get, keys)]
-        for t, result in zip(tasks, results, strict=True)
+        (t, [run, t.number, t.state, *map(t.parameters.get, names), *map(result.get, keys)][first:])
+        for (run, t), result in zip(named, results, strict=True)
     ]
-    return [
-        *names,
-        *(f"result.{key}" if key in (*names, "task", "state", "seconds") else key for key in keys),
-    ], rows
+    return [*ours, *names, *(f"result.{key}" if key in taken else key for key in keys)], rows
 
 
 def _text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def print_csv(tasks: Sequence[TaskStatus]) -> None:
-    names, rows = _user_columns(tasks)
+def print_csv(runs: Runs) -> None:
+    names, rows = _shared_columns(runs)
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["task", "state", *names, "seconds", "peak_memory_mb"])
-    for task, row in zip(tasks, rows, strict=True):
-        writer.writerow(
-            [task.number, task.state, *map(_text, row), task.seconds and round(task.seconds, 1), task.peak_mb]
-        )
+    writer.writerow([*names, "seconds", "peak_memory_mb"])
+    for task, row in rows:
+        writer.writerow([*map(_text, row), task.seconds and round(task.seconds, 1), task.peak_mb])
 
 
 def _cell(value: Any) -> str:
@@ -107,24 +113,20 @@ def _cell(value: Any) -> str:
     return text if len(text) <= _WIDEST_CELL else text[: _WIDEST_CELL - 3] + "..."
 
 
-def print_status(run: Run, tasks: Sequence[TaskStatus]) -> None:
-    names, rows = _user_columns(tasks)
-    table = [["task", "state", *names, "time", "peak memory"]]
-    for task, row in zip(tasks, rows, strict=True):
-        time = "" if task.seconds is None else duration(task.seconds)
-        table.append(
-            [
-                str(task.number),
-                task.state,
-                *map(_cell, row),
-                time,
-                f"{task.peak_mb:,} MB" if task.peak_mb else "",
-            ]
-        )
-    print(f"{run.name}: {summary(tasks)}\n")
+def print_status(runs: Runs) -> None:
+    names, rows = _shared_columns(runs)
+    table = [[*names, "time", "peak memory"]]
+    for task, row in rows:
+        seconds = task.seconds_so_far
+        time = "" if seconds is None else duration(seconds)
+        table.append([*map(_cell, row), time, f"{task.peak_mb:,} MB" if task.peak_mb else ""])
+    for run, tasks in runs.items():
+        print(f"{run.name}: {summary(tasks)}")
+    print()
     print_table(table)
-    print_reasons(tasks)
-    print(f"\nOutputs: {printable(str(run.output(0) if len(tasks) == 1 else run.output(0).parent))}")
+    for run, tasks in runs.items():
+        print_reasons(tasks)
+        print(f"\nOutputs: {printable(str(run.output(0) if len(tasks) == 1 else run.output(0).parent))}")
 
 
 def print_reasons(tasks: Sequence[TaskStatus]) -> None:

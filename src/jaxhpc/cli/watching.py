@@ -2,72 +2,64 @@
 
 import json
 import sys
-from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import islice
 from typing import Annotated
 
 import typer
 
 from jaxhpc.cli import options
-from jaxhpc.errors import BadInput, JaxhpcError
+from jaxhpc.cli.messages import each_change, on_ctrl_c, run_goes_on, say, warn
+from jaxhpc.errors import BadInput, JaxhpcError, explained
 from jaxhpc.wording import counted
 
 _RUNS_LISTED = 20
 
 
-def each_change() -> Callable[[str], None]:
-    """Prints a line to stderr, unless it is the one before."""
-    last = None
-
-    def show(line: str) -> None:
-        nonlocal last
-        if line != last:
-            print(last := line, file=sys.stderr, flush=True)
-
-    return show
-
-
 def status(
-    word: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Without one, the latest runs are listed.")
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN]...", help="Several make one table. Without one, the latest runs are listed."
+        ),
     ] = None,
     as_json: options.Json = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print the run's table as CSV.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the table as CSV.")] = False,
 ) -> None:
     """Show each task's state, parameters and result, and what to do about a failure."""
     from jaxhpc.cli import tables
     from jaxhpc.records import find_run
-    from jaxhpc.submission.status import Tracker
+    from jaxhpc.submission.following import Glance
 
-    if as_csv and (as_json or word is None):
-        raise BadInput("--csv takes one run, and no --json: jaxhpc status RUN --csv")
-    if word is None:
+    if as_csv and (as_json or not words):
+        raise BadInput("--csv needs a run, and takes no --json: jaxhpc status RUN --csv")
+    if not words:
         _list_runs(as_json)
         return
-    tracker = Tracker(run := find_run(word))
-    tasks = tracker.refresh()
-    if tracker.silence:
-        print(f"jaxhpc: warning: {tracker.silence}", file=sys.stderr)
+    glance = Glance(warn)
+    runs = {run: glance.at(run) for run in map(find_run, words)}
     if as_json:
-        print(json.dumps(tables.as_json(run, tasks)))
+        described = [tables.as_json(run, tasks) for run, tasks in runs.items()]
+        print(json.dumps({"runs": described} if len(words) > 1 else described[0]))
     elif as_csv:
-        tables.print_csv(tasks)
+        tables.print_csv(runs)
     else:
-        tables.print_status(run, tasks)
+        tables.print_status(runs)
 
 
 def _list_runs(as_json: bool) -> None:
     from jaxhpc.cli import tables
     from jaxhpc.files import runs_folder
     from jaxhpc.records import all_runs
-    from jaxhpc.submission.status import Tracker, run_state
+    from jaxhpc.submission.following import Glance
+    from jaxhpc.submission.status import run_state
 
-    runs, listed = all_runs(), []
+    runs, listed, glance = all_runs(), [], Glance(warn)
     for run in islice(runs, None if as_json else _RUNS_LISTED):
         try:
-            tasks = Tracker(run).refresh()
+            tasks = glance.at(run)
         except (JaxhpcError, OSError) as error:
-            print(f"jaxhpc: warning: {error}", file=sys.stderr)
+            warn(explained(error))
         else:
             listed.append(
                 {
@@ -89,26 +81,29 @@ def _list_runs(as_json: bool) -> None:
 
 def logs(
     word: options.RunWord,
-    task: Annotated[
-        int | None, typer.Option(metavar="N", help="Only this task. They are numbered from 0.")
+    numbers: options.Tasks = None,
+    tail: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Only the last N lines of each log.")
     ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it has ended.")] = False,
     earlier: Annotated[bool, typer.Option("--earlier", help="Also the logs from before a retry.")] = False,
 ) -> None:
     """Print what a run's tasks have printed."""
     from jaxhpc.records import find_run
-    from jaxhpc.submission.following import read_logs
+    from jaxhpc.submission.following import Glance, read_logs, watch
 
     run, last = find_run(word), None
-    several = earlier or (task is None and run.description.tasks > 1)
-    for label, piece in read_logs(run, task, follow, earlier):
-        if label != last and (several or "rank" in label):
-            sys.stdout.buffer.write(f"{'' if last is None else chr(10)}==> {label} <==\n".encode())
-        last = label
-        sys.stdout.buffer.write(piece)
-        sys.stdout.buffer.flush()
-    if last is None:
-        print(f"jaxhpc: there is no log yet. To see why: jaxhpc status {run.name}", file=sys.stderr)
+    several = earlier or (len(numbers) if numbers else run.description.tasks) > 1
+    looks = watch(run, warn) if follow else [Glance(warn).at(run)]
+    with on_ctrl_c(run_goes_on(run.name)) if follow else nullcontext():
+        for label, piece in read_logs(run, looks, numbers or (), earlier, tail):
+            if label != last and (several or "rank" in label):
+                sys.stdout.buffer.write(f"{'' if last is None else chr(10)}==> {label} <==\n".encode())
+            last = label
+            sys.stdout.buffer.write(piece)
+            sys.stdout.buffer.flush()
+    if last is None and tail != 0:
+        say(f"there is no log yet. To see why: jaxhpc status {run.name}")
 
 
 def wait(word: options.RunWord, as_json: options.Json = False) -> None:
@@ -129,50 +124,46 @@ def wait(word: options.RunWord, as_json: options.Json = False) -> None:
         TimeElapsedColumn(),
         TextColumn("{task.description}", markup=False),
     )
-    try:
-        with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar:
-            line = bar.add_task("", total=run.description.tasks)
-            for tasks in watch(run):
-                bar.update(
-                    line,
-                    completed=sum(task.state not in ACTIVE for task in tasks),
-                    description=tables.summary(tasks),
-                )
-                if not sys.stderr.isatty() and run_state(tasks) in ACTIVE:
-                    show(tables.summary(tasks))
-    except KeyboardInterrupt:
-        print(f"jaxhpc: the run goes on. To stop it: jaxhpc cancel {run.name}", file=sys.stderr)
-        raise
+    with (
+        on_ctrl_c(run_goes_on(run.name)),
+        Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as bar,
+    ):
+        line = bar.add_task("", total=run.description.tasks)
+        for tasks in watch(run, warn):
+            ended = sum(task.state not in ACTIVE for task in tasks)
+            bar.update(line, completed=ended, description=tables.summary(tasks))
+            if not sys.stderr.isatty() and run_state(tasks) in ACTIVE:
+                show(tables.summary(tasks))
     if as_json:
         print(json.dumps(tables.as_json(run, tasks)))
     elif len(tasks) <= 50:
-        tables.print_status(run, tasks)
+        tables.print_status({run: tasks})
     else:
         print(f"{run.name}: {tables.summary(tasks)}")
         tables.print_reasons(tasks)
     raise typer.Exit(0 if run_state(tasks) == "completed" else 1)
 
 
-def cancel(word: options.RunWord) -> None:
+def cancel(word: options.RunWord, numbers: options.Tasks = None) -> None:
     """Cancel the tasks that have not ended. Their logs and outputs stay."""
     from jaxhpc.records import find_run
-    from jaxhpc.submission import submit as submission
+    from jaxhpc.submission import stopping
 
     run = find_run(word)
-    stopped = submission.cancel(run)
+    stopped = stopping.cancel(run, numbers or ())
     print(
         f"Cancelled {counted(stopped, 'task')} of {run.name}."
         if stopped
-        else f"{run.name} had already ended."
+        else f"{'What you chose of ' if numbers else ''}{run.name} had already ended."
     )
 
 
-def evict(word: options.RunWord) -> None:
+def evict(word: options.RunWord, numbers: options.Tasks = None) -> None:
     """Evict a run's running tasks, to see that they resume."""
     from jaxhpc.records import find_run
-    from jaxhpc.submission import submit as submission
+    from jaxhpc.submission import stopping
 
     run = find_run(word)
-    if not (evicted := submission.evict(run)):
+    if not (evicted := stopping.evict(run, numbers or ())):
         raise JaxhpcError(f"No task of {run.name} is running, so none was evicted.")
     print(f"Evicted {counted(evicted, 'task')} of {run.name}, to run again.")

@@ -1,6 +1,8 @@
 """Makes a rank that fails exit at once. JAX's exit handler would first wait five minutes for the other ranks."""
 
+import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -28,12 +30,17 @@ def exit_at_once_on_failure(note: Callable[[], None]) -> None:
     _on_system_exit(leave)
 
 
+def _depth() -> int:
+    """How many frames the caller has, its own included."""
+    return sum(1 for _ in traceback.walk_stack(inspect.currentframe())) - 1
+
+
 def _on_system_exit(leave: Callable[[object], None]) -> None:
     """Python has no hook for a SystemExit that nothing catches, and does not tell exit handlers its status."""
     if sys.version_info >= (3, 12):
 
         def unwound(_code: object, _offset: int, error: BaseException) -> None:
-            if isinstance(error, SystemExit) and sys._getframe(1).f_back is None:
+            if isinstance(error, SystemExit) and _depth() == 2:
                 leave(error.code)
 
         if tool := next((tool for tool in (4, 3) if sys.monitoring.get_tool(tool) is None), None):
@@ -45,7 +52,7 @@ def _on_system_exit(leave: Callable[[object], None]) -> None:
         class Exit(SystemExit):
             @property
             def code(self) -> Any:  # the interpreter reads it last of all, with no frame left
-                if sys._getframe().f_back is None:
+                if _depth() == 1:
                     leave(self.args[0])
                 return self.args[0]
 

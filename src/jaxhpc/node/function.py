@@ -1,20 +1,19 @@
 """A submitit job's first process. It supervises the call, and sees that every ending leaves a result."""
 
 import argparse
-import os
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
-from submitit.core.utils import JobPaths
-
 from jaxhpc.environment import scheduler_of_job
 from jaxhpc.errors import JaxhpcError
+from jaxhpc.files import names_in
 from jaxhpc.node.startup import start_up
 from jaxhpc.node.supervisor import Ending, Supervisor
+from jaxhpc.private_apis.of_submitit import JobPaths
 from jaxhpc.schedulers.states import Place
-from jaxhpc.submitit_files import cancel_marker, private_folder, publish_result, traceback_file
+from jaxhpc.submitit_files import cancel_marker, private_folder, publish_result, succeeded, traceback_file
 
 _PICKLE_SECONDS = 120  # the submitter moves it into place once it knows the job's id
 
@@ -37,6 +36,8 @@ def main() -> int:
         return 1
     try:
         _wait_for(paths.submitted_pickle)
+        if all(succeeded(JobPaths(options.folder, job_id, rank)) for rank in range(place.ranks)):
+            return 0  # requeued after it had completed
         changes = _submitit_variables(options.folder, place, options.array)
         if options.start_up is not None:
             changes |= start_up(options.start_up, paths.folder / f"{job_id}_output")[1]
@@ -50,7 +51,7 @@ def main() -> int:
 
 def _wait_for(pickle: Path) -> None:
     deadline = time.monotonic() + _PICKLE_SECONDS
-    while not (pickle.parent.is_dir() and pickle.name in os.listdir(pickle.parent)):  # noqa: PTH208
+    while pickle.name not in names_in(pickle.parent):
         if time.monotonic() > deadline:
             raise JaxhpcError(
                 f"{pickle} never appeared. The submission was cut short, or this node cannot see it."

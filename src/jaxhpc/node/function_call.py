@@ -9,9 +9,9 @@ import traceback
 from pathlib import Path
 
 import submitit
-from submitit.core.utils import DelayedSubmission, JobPaths, UncompletedJobError
 
 from jaxhpc.node import signals
+from jaxhpc.private_apis.of_submitit import DelayedSubmission, JobPaths, UncompletedJobError, checkpointed
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.submitit_files import dump_atomically, publish_result, traceback_file
 
@@ -42,11 +42,9 @@ class _Eviction:
             self._checkpoint(timed_out=bool(self._leave_at and time.time() >= self._leave_at - 1))
 
     def _checkpoint(self, timed_out: bool) -> None:
-        countdown = self._call._timeout_countdown - timed_out
         print(f"jaxhpc: {'time is nearly up' if timed_out else 'evicted'}; calling checkpoint()")
-        resumed = self._call._checkpoint_function()
+        resumed, countdown = checkpointed(self._call, timed_out)
         if resumed is not None:
-            resumed.set_timeout(self._call._timeout_min, countdown)
             dump_atomically(resumed, self._paths.submitted_pickle)
         elif timed_out:
             raise UncompletedJobError("Job not requeued because: checkpoint function returned None.")

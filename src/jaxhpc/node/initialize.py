@@ -11,6 +11,7 @@ from jaxhpc.doctor.driver import read_driver
 from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.node import rendezvous
 from jaxhpc.node.startup import Node, already_checked, prepare, this_node
+from jaxhpc.private_apis.of_jax import jax_has_started
 from jaxhpc.schedulers import this_place
 from jaxhpc.wording import counted
 
@@ -32,13 +33,13 @@ def initialize(gpus: int | None = None, *, timeout: float = 600) -> Node:
     if gpus is not None and (isinstance(gpus, bool) or not isinstance(gpus, int) or gpus < 0):
         raise BadInput(f"gpus is {gpus!r}. Give the number of GPUs, 0 or more.")
     node = already_checked()
-    if node is None and not _jax_has_started():
+    if node is None and not jax_has_started():
         node = _configure(gpus)
     elif node is None:
         node = this_node(None) if gpus is None else _check_running_jax(gpus)
     place = this_place()
     if place.ranks > 1 and not rendezvous.has_joined(place):
-        if _jax_has_started():
+        if jax_has_started():
             raise JaxhpcError(
                 "JAX has already started, so this process cannot join the job's others. Call jaxhpc.initialize "
                 "before anything makes an array, and under submitit pass NumPy arrays, not JAX ones."
@@ -49,12 +50,6 @@ def initialize(gpus: int | None = None, *, timeout: float = 600) -> Node:
     elif gpus is not None and node.gpus != gpus:
         print(f"jaxhpc: the code asks for {counted(gpus, 'GPU')}, but it was started with {node}.")
     return node
-
-
-def _jax_has_started() -> bool:
-    # JAX has no public way to ask that does not start it.
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bridge is not None and bool(bridge.backends_are_initialized())
 
 
 def _configure(gpus: int | None) -> Node:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxhpc.files import write_atomically
+from jaxhpc.files import names_in, runs_folder, write_atomically
 from jaxhpc.schedulers.states import Place
 
 PEERS = "JAXHPC_PEERS"
@@ -15,8 +15,7 @@ def peers_folder(place: Place) -> Path:
     """The supervisor's choice, or else one that every rank works out alike."""
     if PEERS in os.environ:
         return Path(os.environ[PEERS])
-    runs = Path(os.environ.get("JAXHPC_RUNS") or "runs").expanduser()
-    return Path(place.submitted_from, runs, ".peers").absolute()
+    return runs_folder(place.submitted_from) / ".peers"
 
 
 class Peers:
@@ -30,9 +29,8 @@ class Peers:
         write_atomically(self.folder / name, json.dumps(message))
 
     def read(self, prefix: str) -> dict[str, Any]:
-        # Listing the folder makes NFS look again; asking for a file that was absent may not.
         try:
-            names = [name for name in os.listdir(self.folder) if name.startswith(prefix)]  # noqa: PTH208
+            names = [name for name in names_in(self.folder) if name.startswith(prefix)]
             return {name: json.loads((self.folder / name).read_text()) for name in names}
         except OSError:
             return {}

@@ -56,9 +56,8 @@ def leave_for_requeue(
     with suppress(Exception):  # a rank that has already gone is no reason to stay
         before_exit()
     first, scheduler = this_place().rank == 0, scheduler_of_job()
-    # With no supervisor we ask for ourselves. After SIGTERM the scheduler has decided, perhaps to cancel.
-    if not path and first and scheduler and received != signal.SIGTERM:
-        scheduler_named(scheduler).requeue()
+    if not path and first and scheduler:  # with no supervisor, we ask for ourselves
+        scheduler_named(scheduler).requeue(evicted=received == signal.SIGTERM)
     exit_now(REQUEUE if path or first else 0)
 
 

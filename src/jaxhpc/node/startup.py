@@ -14,7 +14,7 @@ from jaxhpc.doctor.probe import probe_jax
 from jaxhpc.doctor.wheels import installed_compat, installed_wheel
 from jaxhpc.errors import JaxhpcError
 from jaxhpc.node.tuning import tuning
-from jaxhpc.processor import describe_cpu
+from jaxhpc.processor import card_count, describe_cpu
 from jaxhpc.wording import counted
 
 Changes = dict[str, str | None]
@@ -98,6 +98,8 @@ def prepare(gpus: int | None) -> tuple[Node, Changes]:
         errors = [f for f in rules.judge(facts.gather(gpus, probe=probe)) if f.level == "error"]
         diagnosis = "\n".join(f"{error.message}\n  -> {error.fix}" for error in errors)
         sees = f"JAX sees {len(probe.cards) or 'none'} on {socket.gethostname()}"
+        if not in_job:
+            diagnosis += f"\nTo practise on the CPU instead, start again with {environment.SIMULATE}=1."
         raise JaxhpcError(f"Asked for {counted(gpus, 'GPU')}, but {sees}: {without_secrets(diagnosis)}")
     return this_node(gpus, probe.cards), changes
 
@@ -120,4 +122,4 @@ def already_checked() -> Node | None:
 
 
 def _has_card(driver: Driver) -> bool:
-    return bool(driver.cards) or any(Path("/dev").glob("nvidia[0-9]*"))
+    return bool(driver.cards or card_count())

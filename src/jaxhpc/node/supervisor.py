@@ -39,8 +39,13 @@ class Ending:
 
 class Supervisor:
     def __init__(
-        self, peers_folder: Path, seconds: float | None = None, warning: float = signals.WARNING_SECONDS
+        self,
+        peers_folder: Path,
+        seconds: float | None = None,
+        warning: float = signals.WARNING_SECONDS,
+        disowned: Callable[[], bool] = lambda: False,
     ) -> None:
+        self._disowned = disowned
         self.place = this_place()
         self.peers = Peers(peers_folder, self.place)
         name, now = scheduler_of_job(), time.time()
@@ -82,7 +87,7 @@ class Supervisor:
             while not (reaped := os.wait4(child.pid, os.WNOHANG))[0]:
                 if verdict is None and time.monotonic() > look_at:
                     look_at = time.monotonic() + 0.5
-                    if verdict := self._out_of_time() or self._word_from_peers():
+                    if verdict := self._out_of_time() or self._word_from_peers() or self._unwanted():
                         os.kill(child.pid, signal.SIGTERM)
                         kill_at = time.monotonic() + _GRACE_SECONDS
                 if time.monotonic() > kill_at:
@@ -102,6 +107,9 @@ class Supervisor:
             self._keeps_limit = False
             return None
         return Ending(124, f"It reached its time limit of {duration(self._limit)}.", cause="time")
+
+    def _unwanted(self) -> Ending | None:
+        return Ending(1, "Its run folder was deleted, so it was stopped.") if self._disowned() else None
 
     def _word_from_peers(self) -> Ending | None:
         """How the job ends, if another rank has decided that."""
@@ -145,7 +153,7 @@ class Supervisor:
         return replace(self._word_from_peers() or ending, peak_mb=ending.peak_mb)
 
     def _judge(self, ending: Ending, asked_to_run_again: bool) -> Ending:
-        if not (ending.exit_code and self._scheduler) or ending.failed_rank is not None:
+        if not (ending.exit_code and self._scheduler) or ending.failed_rank is not None or self._disowned():
             return ending
         if self._signalled and self._scheduler.will_run_again(self._signalled):
             return replace(ending, runs_again=True)
@@ -157,14 +165,14 @@ class Supervisor:
     def finish(self, ending: Ending, record: Callable[[Ending], None] = lambda _: None) -> int:
         """Tells the other ranks and the scheduler. Returns the status to exit with."""
         first = self.place.rank == 0
-        if self.place.ranks > 1 and ending.exit_code:
+        if self.place.ranks > 1 and ending.exit_code and not self._disowned():
             ending = self._settle_with_peers(ending)
         record(ending)
         if not ending.runs_again:
             return min(ending.exit_code, 1) if ending.exit_code >= 0 else 128 - ending.exit_code
-        if first and self._scheduler and not ending.signalled:
+        if first and self._scheduler:
             with handled([signal.SIGTERM], lambda _: None):  # which the requeue itself brings
-                self._scheduler.requeue()
+                self._scheduler.requeue(evicted=bool(ending.signalled))
         # Only rank 0's status counts, and a bad one from another would make srun kill rank 0 as it saves.
         return REQUEUE if first else 0
 

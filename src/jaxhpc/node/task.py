@@ -4,10 +4,13 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from jaxhpc.errors import JaxhpcError
+from jaxhpc.errors import JaxhpcError, explained
+from jaxhpc.files import was_deleted
 from jaxhpc.node.supervisor import Ending, Supervisor
 from jaxhpc.node.work import Work, run_work
 from jaxhpc.records import Outcome, Run, Submission
@@ -31,18 +34,23 @@ def _work(run: Run, submission: Submission, task: int) -> Work:
     )
 
 
-def main(folder: str, number: str) -> int:
-    run = Run(Path(folder))
-    submission = run.submission(int(number))
-    supervisor = Supervisor(run.folder / ".peers", submission.request.seconds)
+def _supervise(run: Run, submission: Submission, disowned: Callable[[], bool]) -> int:
+    supervisor = Supervisor(run.folder / ".peers", submission.request.seconds, disowned=disowned)
     place = supervisor.place
     task = submission.tasks[place.index or 0]
+    if place.job == submission.job and run.cancel_marker(task, submission).exists():
+        return 1
+    earlier = [run.outcome(task, rank) for rank in range(place.ranks)]
+    if all(
+        o and (o.submission, o.job, o.state) == (submission.number, place.job, "completed") for o in earlier
+    ):
+        return 0  # Slurm 24.05 to 25.11 can requeue a job that was once preempted, after it has completed
     begun = Outcome(submission.number, place.job, socket.gethostname(), time.time())
 
     def record(ending: Ending) -> None:
         state: State = "pending" if ending.runs_again else "failed" if ending.exit_code else "completed"
         if state == "failed":
-            print(f"jaxhpc: {ending.reason}", file=sys.stderr, flush=True)
+            _say(ending.reason)
         outcome = replace(
             begun,
             state=state,
@@ -57,14 +65,30 @@ def main(folder: str, number: str) -> int:
         try:
             run.save_outcome(task, place.rank, outcome)
         except OSError as error:  # the exit status still tells the scheduler
-            print(f"jaxhpc: the outcome could not be recorded: {error}", file=sys.stderr)
+            _say(f"the outcome could not be recorded: {explained(error)}")
 
     try:
         run.save_outcome(task, place.rank, begun)
         ending = run_work(_work(run, submission, task), supervisor)
     except (JaxhpcError, OSError) as error:
-        ending = Ending(1, f"It could not start: {error}")
+        ending = Ending(1, f"It could not start: {explained(error)}")
     return supervisor.finish(ending, record)
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # the log's disk may be full
+        print(f"jaxhpc: {text}", file=sys.stderr, flush=True)
+
+
+def main(folder: str, number: str) -> int:
+    run = Run(Path(folder))
+    try:
+        # With its folder gone, nothing could cancel the task or keep its results.
+        with (run.folder / "run.json").open("rb") as record:
+            return _supervise(run, run.submission(int(number)), lambda: was_deleted(record))
+    except (JaxhpcError, OSError) as error:
+        _say(f"the run folder cannot be used: {explained(error)}")
+        return 1
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.node.startup import start_up
 from jaxhpc.node.supervisor import Ending, Supervisor
 from jaxhpc.targets import Target
+from jaxhpc.wording import printable
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ def run_work(work: Work, supervisor: Supervisor) -> Ending:
     except BadInput:
         raise
     except JaxhpcError as error:
-        return Ending(1, str(error))
+        return Ending(1, str(error), cause="gpu")
     assigned = f"; assigned GPUs: {', '.join(node.assigned)}" if node.assigned else ""
     if target.checks_gpus:
-        print(f"jaxhpc: running {target.name} with {node}{assigned}", flush=True)
+        print(printable(f"jaxhpc: running {target.name} with {node}{assigned}"), flush=True)
     work.output.mkdir(parents=True, exist_ok=True)
     changes |= work.changes
     # Unbuffered, so that the log of a job that is killed holds what it printed.
@@ -45,9 +46,9 @@ def run_work(work: Work, supervisor: Supervisor) -> Ending:
         if not target.checks_gpus:  # it checks them itself
             options = ["--gpus", str(work.gpus or 0)]
         program = ["-P", "-m", target.module] if target.module else ["--", str(target.path)]
-        return supervisor.run(
-            [*python, *program, *work.arguments, *options], changes, target.path.name or target.name
-        )
+        command = [*python, *program, *work.arguments, *options]
+        ending = supervisor.run(command, changes, target.path.name or target.name)
+        return replace(ending, cause="gpu") if ending.exit_code == 1 and not target.checks_gpus else ending
 
     copy = work.output / (f"rank-{rank}" if rank else "") / target.path.name
     order = {

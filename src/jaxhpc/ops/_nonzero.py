@@ -36,7 +36,7 @@ def nonzero(x: ArrayLike, *, size: int | None = None, fill_value: Any = None) ->
         raise BadInput(
             f"fill_value has {len(fills)} entries, and the array has {array.ndim} axes. Give one, or one for each."
         )
-    if max(array.shape) > LARGEST_INDEX and not jax.config.values["jax_enable_x64"]:
+    if max(array.shape) > LARGEST_INDEX and not jax.config.jax_enable_x64:
         raise BadInput("An axis is too long for 32-bit indices. Turn on jax_enable_x64.")
     traced = isinstance(array, jax.core.Tracer)
     if traced and size is None:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.processor import usable_cores
+from jaxhpc.versions import how_to_get
 
 Points = ArrayLike | Sequence[ArrayLike]
 
@@ -58,7 +59,7 @@ def _library() -> Any:
     try:
         import jax_finufft  # type: ignore[import-untyped,import-not-found,unused-ignore]
     except ImportError:
-        raise JaxhpcError('This needs jax-finufft. In a clone of jaxhpc: pip install ".[finufft]"') from None
+        raise JaxhpcError(f"This needs jax-finufft, which is {how_to_get('finufft')}") from None
     return jax_finufft
 
 

@@ -52,8 +52,8 @@ class Scheduler(Protocol):
 
     def place(self) -> Place: ...
 
-    def requeue(self) -> None:
-        """Called before the process exits with the status REQUEUE."""
+    def requeue(self, evicted: bool) -> None:
+        """Called before the process exits with the status REQUEUE, at the scheduler's bidding or its own wish."""
 
     def will_run_again(self, signal_number: int) -> bool:
         """Whether this signal means an eviction, and not the end of the job."""

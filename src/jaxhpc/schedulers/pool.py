@@ -10,6 +10,8 @@ class Gpu:
     memory_mb: int | None = None
     cuda: float | None = None
     """The newest CUDA that its driver runs natively."""
+    flat: bool = False
+    """HTCondor describes it only in the old way, as in CUDACapability, which require_gpus cannot match."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 State = Literal["pending", "running", "held", "completed", "failed", "cancelled"]
-Cause = Literal["memory", "time"]
+Cause = Literal["memory", "time", "gpu"]
 ACTIVE = ("pending", "running")
 UNFINISHED = (*ACTIVE, "held")
 
@@ -19,7 +19,7 @@ class TaskState:
     reason: str = ""
     exit_code: int | None = None
     cause: Cause | None = None
-    """The limit that it ran into."""
+    """What it lacked."""
     peak_mb: int | None = None
     forgotten: bool = False
     """The scheduler no longer knows the job, so it has ended, but not how."""
@@ -34,6 +34,8 @@ FORGOTTEN = TaskState(
 class BatchStates:
     tasks: dict[int, TaskState] = field(default_factory=dict)
     others: TaskState = TaskState("pending")
+    silence: str = ""
+    """Why the scheduler could not be asked, if these are only the last that is known."""
 
     def __getitem__(self, index: int) -> TaskState:
         return self.tasks.get(index, self.others)

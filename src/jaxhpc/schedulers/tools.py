@@ -1,30 +1,46 @@
 """Runs a site's own command-line tools."""
 
+import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 
 from jaxhpc.environment import submission_environment
 from jaxhpc.errors import JaxhpcError
+
+_CHANGE_LISTINGS = ("SQUEUE_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT")
+_UNREACHABLE = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
+    r"|Can't find address|Failed to connect|CEDAR:6001|Failed to fetch ads"
+)
 
 
 class SchedulerError(JaxhpcError):
     """The scheduler refused, or did not answer."""
 
 
-def run_tool(*command: str | Path, seconds: float = 60) -> str:
+class NoAnswer(SchedulerError):
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f"The scheduler is down or busy: {evidence}\n"
+            "Jobs that it already has are not lost. Try again later, and if it lasts, tell the administrators."
+        )
+
+
+def run_tool(*command: str | Path, seconds: float = 60, without: Collection[str] = ()) -> str:
+    """`without` names variables to keep from it."""
     words = [str(word) for word in command]
     shown = shlex.join(words)[:300]
     if not shutil.which(words[0]):
         raise SchedulerError(
             f"{words[0]} is not on PATH. Run this on the cluster's login node, or choose another site."
         )
-    # These would change which jobs are listed, and how.
     environment = {
-        k: v
-        for k, v in submission_environment().items()
-        if not k.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))
+        name: value
+        for name, value in submission_environment().items()
+        if not name.startswith(_CHANGE_LISTINGS) and name not in without
     }
     try:
         done = subprocess.run(
@@ -38,9 +54,10 @@ def run_tool(*command: str | Path, seconds: float = 60) -> str:
             start_new_session=True,  # Ctrl-C must not stop it between queueing a job and saying so
         )
     except subprocess.TimeoutExpired:
-        raise SchedulerError(
-            f"`{shown}` did not answer in {seconds:g} s. The scheduler may be busy or down."
-        ) from None
+        raise NoAnswer(f"`{shown}` did not answer in {seconds:g} s.") from None
+    said = (done.stderr + done.stdout).strip()[:2000] if done.returncode else ""
+    if line := next(filter(_UNREACHABLE.search, said.splitlines()), None):
+        raise NoAnswer(f"{words[0]} says: {line.strip()}")
     if done.returncode:
-        raise SchedulerError(f"`{shown}` failed:\n{(done.stderr + done.stdout).strip()[:2000]}")
+        raise SchedulerError(f"`{shown}` failed:\n{said}")
     return done.stdout

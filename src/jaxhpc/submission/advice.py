@@ -10,7 +10,7 @@ _TRACEBACK = "Traceback (most recent call last):"
 
 
 def with_next_step(task: TaskState, log: str, request: Request, run: str) -> TaskState:
-    if task.state == "cancelled":
+    if task.state == "cancelled":  # as Slurm's last words in the log can show
         return task
     retry = f"jaxhpc retry {run}"
     more_memory = f"{retry} --mem {Request(memory_mb=2 * (request.memory_mb or 4096)).memory}"
@@ -23,10 +23,14 @@ def with_next_step(task: TaskState, log: str, request: Request, run: str) -> Tas
         step = (
             f"The device ran out of memory. Use a smaller batch, or a larger card: {retry} --gpu-memory 80G"
         )
+    elif re.search("No space left|quota exceeded", evidence + task.reason):
+        step = f"The disk or your quota is full. Free some space, then: {retry}"
     elif task.exit_code in (-9, 137):
         step = f"If nobody killed it, it probably ran out of memory: {more_memory}"
-    elif task.reason.startswith(("Asked for", "doctor ")):
+    elif task.cause == "gpu":
         step = f"For details: jaxhpc logs {run}. When it is mended: {retry}"
+    elif task.exit_code == 127 and "python" in log:
+        step = f"The node cannot find your Python. Install it on a disk that the nodes see, then: {retry}"
     elif task.state == "held":
         step = f"To replace it with a new job: {retry}"
     else:
@@ -35,8 +39,8 @@ def with_next_step(task: TaskState, log: str, request: Request, run: str) -> Tas
 
 
 def _last_error(log: str) -> str:
-    if failed_line := re.search(r"^jaxhpc: (this set-up line failed: .*)", log, re.MULTILINE):
-        return failed_line[1].capitalize()[0] + failed_line[1][1:]
+    if failed_line := re.search(r"^jaxhpc: this (set-up line failed: .*)", log, re.MULTILINE):
+        return f"This {failed_line[1]}"
     # The frames and the exception's own line. A long traceback's first line may lie before the tail that was read.
     frames = re.findall(rf"^(?:{re.escape(_TRACEBACK)}\n)?(?:  File .*\n(?:  .*\n)*)+\S.*", log, re.MULTILINE)
     return frames[-1] if frames else ""

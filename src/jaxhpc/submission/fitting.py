@@ -34,6 +34,9 @@ def fit(job: Job, any_card: bool = False) -> tuple[Job, list[str]]:
         return job, warnings  # the submission itself will say what is wrong
     if job.site.scheduler == "slurm" and request.gpus:
         job = _choose_slurm_nodes(job, machines)
+    cards = [gpu for machine in machines for gpu in machine.gpus]
+    if cards and all(gpu.flat for gpu in cards):
+        job = replace(job, site=replace(job.site, gpu_attributes="flat"))
     if job.site.scheduler == "local":  # it keeps no limit on cores or memory, so only GPUs can be lacking
         if (have := len(machines[0].gpus)) < (
             want := (request.gpus or 0) * (request.nodes or 1)

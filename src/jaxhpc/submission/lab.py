@@ -22,7 +22,7 @@ class Connection:
 def wait_for_lab(run: Run, show: Callable[[str], None]) -> Connection:
     if run.description.target != "lab":
         raise BadInput(f"{run.name} is not a JupyterLab. Start one with: jaxhpc lab")
-    for (task,) in watch(run):
+    for (task,) in watch(run, show):
         show(f"{task.state}. {task.reason}")
         if task.state == "running" and task.attempt and task.attempt.batch:
             with suppress(FileNotFoundError):

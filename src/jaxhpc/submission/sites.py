@@ -5,13 +5,14 @@ import re
 import shlex
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxhpc import schedulers
 from jaxhpc.errors import BadInput, suggest
-from jaxhpc.files import read_saved_text
+from jaxhpc.files import read_saved_text, typed_path
 from jaxhpc.schedulers.job import Site
 from jaxhpc.submission.request import read_request
 
@@ -25,18 +26,25 @@ _GPU_REQUESTS = {
 
 
 def find_site(choice: str | os.PathLike[str] | None) -> Site:
-    """With no choice: JAXHPC_SITE, then ./jaxhpc.toml, then whichever scheduler is on PATH."""
+    """With no choice: JAXHPC_SITE, then the nearest jaxhpc.toml, then whichever scheduler is on PATH."""
     name = os.fspath(choice or os.environ.get("JAXHPC_SITE") or _detect())
     if name.lower() in BUILT_IN:
         return _load(_PROFILES / f"{name.lower()}.toml")
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise BadInput(f"{name!r} is neither a built-in site nor a .toml file. {suggest(name, BUILT_IN)}")
     return _load(path)
 
 
 def _detect() -> str:
-    return PROJECT_PROFILE if Path(PROJECT_PROFILE).is_file() else schedulers.detect()
+    if Path(PROJECT_PROFILE).is_file():
+        return PROJECT_PROFILE
+    # A notebook runs in its own folder, below the project's. A profile can run commands, so a stranger's is passed over.
+    for profile in (folder / PROJECT_PROFILE for folder in Path.cwd().parents):
+        with suppress(OSError):
+            if profile.stat().st_uid == os.getuid():
+                return str(profile)
+    return schedulers.detect()
 
 
 def _load(path: Path) -> Site:

@@ -57,9 +57,8 @@ class Snapshot:
 
     def _import_paths(self) -> list[Path]:
         """Where imports would find the project's live files: PYTHONPATH, an editable install, a kernel's folder."""
-        own_folder = (
-            not sys.flags.safe_path
-        )  # Python put the launcher's folder first; the job has no such entry
+        # Python put the launcher's folder first; the job has no such entry.
+        own_folder = not sys.flags.safe_path
         paths = [Path(path).resolve() for path in sys.path[own_folder:]]
         if self.target.suffix == ".ipynb":
             paths.append(self.start)

@@ -1,16 +1,16 @@
 """Puts together what each task says of itself and what the scheduler says of it."""
 
 import json
-import os
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from jaxhpc.errors import JaxhpcError
-from jaxhpc.files import is_locked, read_tail
+from jaxhpc.errors import BadInput, JaxhpcError
+from jaxhpc.files import is_locked, names_in, read_tail
 from jaxhpc.records import Outcome, Run, Submission, read_record, write_record
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.job import fill
@@ -32,6 +32,8 @@ class Attempt:
     batch: Batch | None
     outcomes: dict[int, Outcome]
     """By rank."""
+    cancelled: bool = False
+    """It was cancelled alone, and not with its run."""
 
     def own_ending(self) -> tuple[int, Outcome] | None:
         """The rank and outcome that settle the task without the scheduler's word."""
@@ -57,6 +59,21 @@ class TaskStatus:
     seconds: float | None = None
     peak_mb: int | None = None
 
+    @property
+    def seconds_so_far(self) -> float | None:
+        outcome = self.attempt.outcomes.get(0) if self.attempt else None
+        if outcome and outcome.state == self.state == "running":
+            return max(0, round(time.time() - outcome.started))
+        return self.seconds
+
+
+def chosen_tasks(run: Run, tasks: list[TaskStatus], numbers: Collection[int]) -> list[TaskStatus]:
+    """Those that --task names, or else all."""
+    for number in numbers:
+        if not 0 <= number < len(tasks):
+            raise BadInput(f"{run.name} has no task {number}. Its tasks are 0 to {len(tasks) - 1}.")
+    return [tasks[number] for number in sorted(set(numbers))] or tasks
+
 
 def run_state(tasks: Iterable[TaskStatus]) -> State:
     present = {task.state for task in tasks}
@@ -64,12 +81,12 @@ def run_state(tasks: Iterable[TaskStatus]) -> State:
     return next((state for state in order if state in present), "completed")
 
 
-def _ask_now(scheduler: str, batches: Sequence[Batch]) -> dict[str, BatchStates]:
+def ask_now(scheduler: str, batches: Sequence[Batch]) -> dict[str, BatchStates]:
     return scheduler_named(scheduler).states(batches, ask=True)
 
 
 class Tracker:
-    def __init__(self, run: Run, ask: Ask = _ask_now, submitting: bool | None = None) -> None:
+    def __init__(self, run: Run, ask: Ask = ask_now, submitting: bool | None = None) -> None:
         self.run, self._ask, self._submitting = run, ask, submitting
         self.silence = ""
         """Why the scheduler could not be asked, the last time."""
@@ -89,28 +106,21 @@ class Tracker:
             for n in range(run.description.tasks)
             if n not in self._tasks or self._tasks[n].state != "completed"
         ]
-        recorded = self._outcome_names()
+        recorded = names_in(run.folder / "outcomes")
         attempts = {n: self._attempt(n, *latest[n], submissions, recorded) for n in open_tasks if n in latest}
         heard = self._hear(
             {a.batch: a.submission for a in attempts.values() if a.batch and not a.own_ending()}
         )
 
-        recorded = self._outcome_names()
+        recorded = names_in(run.folder / "outcomes")
         for number in open_tasks:
             attempt = attempts.get(number)
             told = heard[attempt.batch][attempt.index] if attempt and attempt.batch in heard else None
-            if (
-                attempt and told and told.state not in UNFINISHED
-            ):  # it may have ended since its outcome was read
+            # It may have ended since its outcome was read.
+            if attempt and told and told.state not in UNFINISHED:
                 attempt = self._attempt(number, *latest[number], submissions, recorded)
             self._tasks[number] = self._status(number, attempt, told, submitting)
         return list(self._tasks.values())
-
-    def _outcome_names(self) -> set[str]:
-        try:
-            return set(os.listdir(self.run.folder / "outcomes"))  # noqa: PTH208
-        except FileNotFoundError:
-            return set()
 
     def _attempt(
         self, task: int, submission: Submission, index: int, submissions: list[Submission], recorded: set[str]
@@ -132,7 +142,8 @@ class Tracker:
         outcomes = {
             rank: o for rank, o in found.items() if o and (o.submission, o.job) == (submission.number, job)
         }
-        return Attempt(submission, index, run.batch(submission, job) if job else None, outcomes)
+        cancelled = job == submission.job and run.cancel_marker(task, submission).name in recorded
+        return Attempt(submission, index, run.batch(submission, job) if job else None, outcomes, cancelled)
 
     def _hear(self, batches: dict[Batch, Submission]) -> dict[Batch | None, BatchStates]:
         by_scheduler = defaultdict(list)
@@ -145,6 +156,7 @@ class Tracker:
                 answers = self._ask(scheduler, group)
             except SchedulerError as error:
                 self.silence, answers = str(error), {}
+            self.silence = next((a.silence for a in answers.values() if a.silence), self.silence)
             for batch in group:
                 heard[batch] = _with_memory(batch, answers.get(batch.id))
         return heard
@@ -207,7 +219,8 @@ _SILENT = TaskState("pending", "The scheduler did not answer, so this is the las
 def _scheduler_view(attempt: Attempt, told: TaskState | None) -> TaskState:
     submission = attempt.submission
     ended_first = told is not None and told.state in ("completed", "failed") and not told.forgotten
-    if submission.cancelled and attempt.batch and attempt.batch.id == submission.job and not ended_first:
+    with_its_run = submission.cancelled and attempt.batch and attempt.batch.id == submission.job
+    if attempt.cancelled or (with_its_run and not ended_first):
         return TaskState("cancelled", "It was cancelled.")
     if told is None or told is _SILENT:
         running = any(outcome.state == "running" for outcome in attempt.outcomes.values())
@@ -223,7 +236,7 @@ def _with_memory(batch: Batch, states: BatchStates | None) -> BatchStates:
     path = batch.events.with_suffix(".endings")
     try:
         known = {int(index): TaskState(**ending) for index, ending in read_record(path)["endings"].items()}
-    except (OSError, JaxhpcError, KeyError, TypeError):
+    except (OSError, JaxhpcError, AttributeError, LookupError, TypeError, ValueError):
         known = {}
     if states is None:
         return BatchStates(known, _SILENT)

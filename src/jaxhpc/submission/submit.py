@@ -1,12 +1,13 @@
-"""Starts a run, runs its unfinished tasks again, or cancels it."""
+"""Starts a run, or runs its unfinished tasks again."""
 
 import fcntl
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,13 @@ from jaxhpc.processes import interrupts_deferred
 from jaxhpc.records import Code, Description, Run, Submission
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.job import Job, Request, Site
-from jaxhpc.schedulers.states import UNFINISHED
-from jaxhpc.schedulers.tools import SchedulerError
+from jaxhpc.schedulers.tools import NoAnswer, SchedulerError
 from jaxhpc.submission.arrays import split_array
 from jaxhpc.submission.fitting import fit
 from jaxhpc.submission.request import complete_request
 from jaxhpc.submission.sites import find_site
 from jaxhpc.submission.snapshot import git, plan_snapshot
-from jaxhpc.submission.status import SUBMITTING, Tracker
+from jaxhpc.submission.status import SUBMITTING, Tracker, chosen_tasks
 from jaxhpc.submission.sweeps import Sweep
 from jaxhpc.targets import PROGRAMS, Target
 from jaxhpc.versions import installed_versions
@@ -51,8 +51,7 @@ def submit(
     )
     for parameters in (choices.settings, *sweep.values()):
         target.check(parameters, arguments)
-    if not (site.python or site.prefix):
-        target.check_syntax()
+    _check_syntax(target, site, warn)
     snapshot = None if target.module else plan_snapshot(target.path, Path.cwd())
     job = _fitted_job(target, choices, site, Path.cwd(), warn)
     parts = list(split_array(job, len(sweep.rows)))
@@ -72,11 +71,14 @@ def submit(
     return run
 
 
-def retry(run: Run, choices: Choices, fresh_code: bool, warn: Callable[[str], None]) -> list[int]:
-    """Returns the tasks that it submitted: those that failed, were cancelled or are held."""
+def retry(
+    run: Run, numbers: Collection[int], choices: Choices, fresh_code: bool, warn: Callable[[str], None]
+) -> list[int]:
+    """Returns the tasks that it submitted: those of `numbers`, or of all, that failed, were cancelled or are held."""
     with _locked(run):
         tracker, description = Tracker(run, submitting=False), run.description
-        tasks = [task for task in tracker.refresh() if task.state in ("failed", "cancelled", "held")]
+        chosen = chosen_tasks(run, tracker.refresh(), numbers)
+        tasks = [task for task in chosen if task.state in ("failed", "cancelled", "held")]
         if tracker.silence:
             raise SchedulerError(
                 f"Nothing was retried, since it is not known what still runs. {tracker.silence}"
@@ -85,7 +87,8 @@ def retry(run: Run, choices: Choices, fresh_code: bool, warn: Callable[[str], No
             return []
         if not (earlier := run.submissions()):
             raise JaxhpcError(f"{run.folder} does not say what was requested. Submit it afresh.")
-        last = earlier[-1]
+        own = {task.attempt.submission.number for task in tasks if task.attempt}
+        last = next((submission for submission in reversed(earlier) if submission.number in own), earlier[-1])
         if swept := choices.settings.keys() & run.parameters(0, None).keys():
             raise BadInput(
                 f"{', '.join(sorted(swept))} is swept in this run, so --set cannot change it. Submit a new run."
@@ -105,42 +108,34 @@ def retry(run: Run, choices: Choices, fresh_code: bool, warn: Callable[[str], No
                 run.folder, _new_code_folder(run)
             )
         target = Target(description.name, run.folder / code.target) if code else PROGRAMS[description.target]
+        if code and not target.path.is_file():
+            raise JaxhpcError(
+                f"The frozen code, {target.path}, is missing. To take today's, add --fresh-code."
+            )
         target.check(choices.settings, description.arguments)
+        if fresh_code:
+            _check_syntax(target, site, warn)
         job = _fitted_job(target, choices, site, Path(description.folder), warn)
-        parts, numbers = list(split_array(job, len(tasks))), [task.number for task in tasks]
+        parts, retried = list(split_array(job, len(tasks))), [task.number for task in tasks]
         # Released later, a held task would run beside its replacement.
         for attempt in (task.attempt for task in tasks if task.state == "held"):
             if attempt and attempt.batch:
                 scheduler_named(attempt.submission.scheduler).cancel(attempt.batch, attempt.index)
                 if attempt.batch.max_running and not tracker.is_active(attempt.batch):
                     scheduler_named(attempt.submission.scheduler).cancel(attempt.batch)
-        _send(run, _plan(run, parts, numbers, choices, code))
-        return numbers
+        run.make_folders()
+        _send(run, _plan(run, parts, retried, choices, code))
+        return retried
 
 
-def cancel(run: Run) -> int:
-    """Returns how many tasks had not ended."""
-    attempts = [task.attempt for task in Tracker(run).refresh() if task.state in UNFINISHED and task.attempt]
-    # The last first: cancelling one part of a capped sweep lets the next start.
-    for batch, submission in reversed({a.batch: a.submission for a in attempts if a.batch}.items()):
-        scheduler_named(submission.scheduler).cancel(batch)
-        if batch.id == submission.job:
-            with suppress(OSError):  # a full disk is a good reason to cancel
-                run.save_submission(replace(submission, cancelled=True))
-    return len(attempts)
-
-
-def evict(run: Run) -> int:
-    """Returns how many tasks were running."""
-    attempts = [task.attempt for task in Tracker(run).refresh() if task.state == "running" and task.attempt]
-    for attempt in attempts:
-        if attempt.batch:
-            scheduler_named(attempt.submission.scheduler).evict(attempt.batch, attempt.index)
-    return len(attempts)
+def _check_syntax(target: Target, site: Site, warn: Callable[[str], None]) -> None:
+    if not (site.python or site.prefix):  # another Python may have other syntax
+        for warning in target.check_syntax():
+            warn(warning)
 
 
 def _new_code_folder(run: Run) -> str:
-    return f"code-{len(list(run.folder.glob('code*'))) + 1}"
+    return next(name for number in count(2) if not (run.folder / (name := f"code-{number}")).exists())
 
 
 def _fitted_job(
@@ -246,8 +241,9 @@ def _send(run: Run, planned: Sequence[tuple[Submission, Job]]) -> None:
                 previous = scheduler.submit(job_file)
             except SchedulerError as error:
                 run.save_submission(replace(submission, error=str(error)))
+                hint = f"The job file is {job_file}. A site profile can add or drop any of its lines. "
                 raise SchedulerError(
-                    f"{error}\nThe job file is {job_file}. A site profile can add or drop any of its lines. "
+                    f"{error}\n{'' if isinstance(error, NoAnswer) else hint}"
                     f"To submit what is left, with other options if need be: jaxhpc retry {run.name}"
                 ) from None
             try:

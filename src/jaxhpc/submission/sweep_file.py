@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxhpc.errors import BadInput
 from jaxhpc.files import read_saved_text
-from jaxhpc.targets import check_parameter_name, is_parameter_name
+from jaxhpc.parameters import check_parameter_name, is_parameter_name
 
 MOST_TASKS = 100_000
 _LARGEST_FILE = 64 * 2**20

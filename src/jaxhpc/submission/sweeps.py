@@ -1,14 +1,14 @@
 """A sweep: the parameters of each task."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product
 from pathlib import Path
 
 from jaxhpc.errors import BadInput
+from jaxhpc.parameters import parse_settings
 from jaxhpc.submission.sweep_file import MOST_TASKS, read_sweep_file
-from jaxhpc.targets import parse_settings
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,15 @@ class Sweep:
     names: list[str] = field(default_factory=list)
     rows: list[list[str]] = field(default_factory=lambda: [[]])
     notes: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)
+    """The words of a command line that make this sweep again."""
+
+    def row(self, index: int) -> dict[str, str]:
+        if index >= len(self.rows):
+            raise BadInput(
+                f"This is task {index}, but the sweep now has only {len(self.rows)}. Write the job file again."
+            )
+        return dict(zip(self.names, self.rows[index], strict=True))
 
     def values(self) -> Iterable[dict[str, str]]:
         """Each value that a parameter takes, once."""
@@ -23,7 +32,7 @@ class Sweep:
             yield from ({name: value} for value in dict.fromkeys(row[column] for row in self.rows))
 
 
-def make_sweep(lists: Iterable[str], file: Path | None, settings: Mapping[str, str]) -> Sweep:
+def make_sweep(lists: Sequence[str], file: Path | None, settings: Mapping[str, str]) -> Sweep:
     """Every row of the file, with every combination of the lists."""
     names, rows, notes = read_sweep_file(file) if file else ([], [[]], [])
     factors = [rows]
@@ -42,4 +51,5 @@ def make_sweep(lists: Iterable[str], file: Path | None, settings: Mapping[str, s
         raise BadInput(
             f"This sweep has {tasks:,} tasks, and the limit is {MOST_TASKS:,}. Give each task more to do."
         )
-    return Sweep(names, [list(chain(*parts)) for parts in product(*factors)], notes)
+    options = [f"--sweep-file={file}"] * bool(file) + [f"--sweep={text}" for text in lists]
+    return Sweep(names, [list(chain(*parts)) for parts in product(*factors)], notes, options)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.states import UNFINISHED, Batch, BatchStates
@@ -13,13 +14,14 @@ _QUEUE_CHECK_SECONDS = 300.0
 
 
 class Watcher:
-    def __init__(self, scheduler: str) -> None:
+    def __init__(self, scheduler: str, ask_at_once: bool = False) -> None:
         self._scheduler = scheduler_named(scheduler)
         self._has_log = scheduler != "slurm"
         self._known: dict[Batch, BatchStates] = {}
         self._ended: set[Batch] = set()
         self._lock = threading.Lock()
-        self._newest = self._asked = time.monotonic()
+        self._newest = time.monotonic()
+        self._asked = float("-inf") if ask_at_once else self._newest
         self._refreshed = float("-inf")
 
     def add(self, batches: Iterable[Batch]) -> None:
@@ -44,8 +46,8 @@ class Watcher:
         batches = [batch for batch in self._known if batch not in self._ended]
         try:
             found = self._scheduler.states(batches, ask)
-        except SchedulerError:
-            batches = []  # a scheduler that is silent for a moment changes nothing
+        except SchedulerError as error:  # a scheduler that is silent for a moment changes nothing
+            found = {batch.id: replace(self._known[batch], silence=str(error)) for batch in batches}
         for batch in batches:
             states = self._known[batch] = found[batch.id]
             if all(states[index].state not in UNFINISHED for index in range(batch.size or 1)):

@@ -7,7 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import NotebookNode
 
-from jaxhpc.errors import BadInput
 from jaxhpc.node.notebook.progress import LogProgress
 from jaxhpc.node.signals import forwarded
 from jaxhpc.targets import Target
@@ -28,26 +27,13 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def load_notebook(target: Target, parameters: Mapping[str, str]) -> NotebookNode:
-    """The notebook without old outputs, and with `parameters` in a cell after its defaults."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about missing cell ids, which are added
-            notebook = nbformat.v4.to_notebook(target.notebook)
-            notebook.nbformat_minor = max(notebook.get("nbformat_minor", 0), 5)
-            notebook = nbformat.from_dict(nbformat.validator.normalize(notebook)[1])
-        for cell in notebook.cells:
-            cell.source = "".join(cell.source)
-            if cell.cell_type == "code":
-                cell.outputs, cell.execution_count = [], None
-    except (nbformat.ValidationError, AttributeError, KeyError, TypeError) as error:
-        raise BadInput(
-            f"{target.path} is a damaged notebook ({error}). Save it again from Jupyter."
-        ) from None
+    """The notebook, with `parameters` in a cell after its defaults."""
+    with warnings.catch_warnings(action="ignore"):  # about missing or repeated cell ids, which are mended
+        notebook = nbformat.from_dict(nbformat.validator.normalize(target.notebook)[1])
     if (lines := target.assignments(parameters)) and target.parameters_cell is not None:
         injected = nbformat.v4.new_code_cell("\n".join(lines), metadata={"tags": ["injected-parameters"]})
-        notebook.cells = [
-            c for c in notebook.cells if "injected-parameters" not in c.metadata.get("tags", ())
-        ]
-        defaults = next(i for i, c in enumerate(notebook.cells) if "parameters" in c.metadata.get("tags", ()))
+        notebook.cells = [c for c in notebook.cells if "injected-parameters" not in c.metadata["tags"]]
+        defaults = next(i for i, c in enumerate(notebook.cells) if "parameters" in c.metadata["tags"])
         notebook.cells.insert(defaults + 1, injected)
     return notebook  # type: ignore[no-any-return]
 
@@ -65,7 +51,8 @@ def execute(
                 progress.cell(number, len(cells), cell.source)
                 client.execute_cell(cell, index, execution_count=number)
                 if time.monotonic() - saved > _SAVE_EVERY_SECONDS:  # in case the job is killed outright
-                    save()
+                    with suppress(OSError):  # a disk that is full now may not be at the end
+                        save()
                     saved = time.monotonic()
         except CellExecutionError as error:
             return f"{where} failed: {error.ename}: {error.evalue}"

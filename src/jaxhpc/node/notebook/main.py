@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from jaxhpc.errors import JaxhpcError
+from jaxhpc.errors import JaxhpcError, explained
 from jaxhpc.node.notebook import report
 from jaxhpc.node.notebook.execution import execute, load_notebook
 from jaxhpc.node.notebook.progress import cell_progress
@@ -43,7 +43,7 @@ def run_notebook(source: Path, copy: Path, parameters: dict[str, str], series: l
     finally:
         record["seconds"] = time.monotonic() - start
         report.save_notebook(notebook, copy)
-        report.write_pages(notebook, copy, series)
+        report.write_pages(notebook, source, copy, series)
     return record["error"] is None
 
 
@@ -59,7 +59,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     except (JaxhpcError, OSError) as error:
-        print(f"jaxhpc: {error}", file=sys.stderr)
+        print(f"jaxhpc: {explained(error)}", file=sys.stderr)
         return 2
 
 

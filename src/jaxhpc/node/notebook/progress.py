@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -14,7 +14,8 @@ class LogProgress:
         self.output(f"[{number}/{total}] {source.strip().splitlines()[0][:80]}\n")
 
     def output(self, text: str) -> None:
-        print(text, end="", flush=True)
+        with suppress(OSError):  # a full disk, or a reader that has left, must not stop the work
+            print(text, end="", flush=True)
 
 
 class _Bar(LogProgress):

@@ -1,7 +1,6 @@
 """A notebook's report: the executed notebook, a page of it, and an index. The pages load nothing else."""
 
 import json
-import logging
 import re
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,11 +9,11 @@ from typing import Any
 
 import jinja2
 import nbformat
-from nbconvert import HTMLExporter
 from nbformat import NotebookNode
 from pygments.formatters import HtmlFormatter  # type: ignore[import-untyped]
 
 from jaxhpc.files import write_atomically
+from jaxhpc.node.notebook.markup import to_html
 from jaxhpc.wording import duration
 
 RECORD = "jaxhpc_run"
@@ -31,14 +30,12 @@ def save_notebook(notebook: NotebookNode, path: Path) -> None:
     write_atomically(path, nbformat.v4.writes(notebook) + "\n")
 
 
-def write_pages(notebook: NotebookNode, path: Path, series: Sequence[str]) -> None:
-    """Writes the page beside the notebook at `path`, and the index of every report in that folder.
+def write_pages(notebook: NotebookNode, source: Path, path: Path, series: Sequence[str]) -> None:
+    """Writes the page beside the executed copy at `path`, and the index of every report in that folder.
 
     `series` holds the stems of the notebooks that are run together, in order.
     """
-    quiet = logging.getLogger(__name__)
-    quiet.setLevel(logging.ERROR)  # nbconvert warns of every plot that has no alternative text
-    body, _ = HTMLExporter(template_name="basic", log=quiet).from_notebook_node(notebook)
+    body = to_html(notebook, source.parent)
     # A link to another notebook leads to its page, if it will have one.
     body = _NOTEBOOK_LINK.sub(lambda m: f'<a href="{m[1]}.html">{m[2]}</a>' if m[1] in series else m[2], body)
     following = dict(pairwise(series))

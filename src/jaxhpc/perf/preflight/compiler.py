@@ -21,7 +21,7 @@ from jaxhpc.errors import JaxhpcError
 from jaxhpc.perf.preflight.gpus import Gpu
 from jaxhpc.perf.preflight.report import Memory
 from jaxhpc.processes import describe_exit
-from jaxhpc.versions import installed_versions
+from jaxhpc.versions import how_to_get, installed_versions
 
 _OLDEST_CARD_OF_CUDA_13 = 7.5
 
@@ -91,8 +91,8 @@ def _target_config(gpu: Gpu) -> str:
     cuda = next((cuda for cuda in (13, 12) if f"jax-cuda{cuda}-plugin" in installed_versions()), None)
     if cuda is None:
         raise JaxhpcError(
-            'Compiling for a GPU needs XLA\'s GPU compiler. In a clone of jaxhpc: pip install ".[preflight]" (Linux, '
-            "about 600 MB). The cuda12 and cuda13 extras have it too. Without gpu=, preflight needs neither."
+            f"Compiling for a GPU needs XLA's GPU compiler, which is {how_to_get('preflight')} (Linux, about 600 MB). "
+            "The cuda12 and cuda13 extras have it too. Without gpu=, preflight needs neither."
         )
     if cuda == 13 and gpu.capability < _OLDEST_CARD_OF_CUDA_13:
         raise JaxhpcError(
@@ -125,7 +125,7 @@ def compile_for(gpu: Gpu | None, jitted: Any, shapes: Any, traced: Any) -> Compi
         "JAX_ENABLE_COMPILATION_CACHE": "false",
     }
     settings["JAX_NUM_CPU_DEVICES"] = str(exported.nr_devices)
-    settings["JAX_ENABLE_X64"] = str(jax.config.values["jax_enable_x64"])
+    settings["JAX_ENABLE_X64"] = str(jax.config.jax_enable_x64)
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange")
         exchange.write_bytes(pickle.dumps(order))

@@ -16,7 +16,8 @@ _WAITS = {
     "013": "",
     "024": "Its machine was lost, and it waits to run again.",
 }
-_TIME_HOLDS, _MEMORY_HOLD = (46, 47), 34
+_TIME_HOLDS, _LIMIT_HOLD = (46, 47), 34  # the last is for memory or for disk
+_MORE_DISK = 'Ask for more scratch space: request_disk = "20G" under [add] in a site profile, or htcondor_disk in submitit.'
 _ADVICE = {
     6: "Check that the interpreter's path exists on the nodes.",
     7: "Check that the log's folder exists on the nodes, and can be written.",
@@ -67,8 +68,11 @@ class JobLog(EventLog):
             return TaskState("cancelled", f"It was removed from the queue: {_first_line(body)}.")
         if code == "012":
             return _hold(body, job)
-        if code in _WAITS and (code == "013" or before.state == "running"):
-            return TaskState("pending", _WAITS[code])
+        why = re.search(r"Reason: (.*\S)", body)  # from version 24 on, also of a job that failed to start
+        if code in _WAITS and (
+            code == "013" or before.state == "running" or (why and before.state == "pending")
+        ):
+            return TaskState("pending", _WAITS[code] + (f" HTCondor says: {why[1]}" if why else ""))
         return None
 
 
@@ -99,7 +103,9 @@ def _hold(body: str, job: str) -> TaskState:
 def held(reason: str, code: int, job: str) -> TaskState:
     # Each site has its own code for its memory policy, so the words are read too.
     cause: Cause | None = None
-    if code == _MEMORY_HOLD or re.search(r"memory (usage|limit)|request_?memory", reason, re.IGNORECASE):
+    if re.search(r"disk (usage|limit)|request_?disk|scratch", reason, re.IGNORECASE) and code not in _ADVICE:
+        return TaskState("held", f"HTCondor holds it: {reason}. {_MORE_DISK}")
+    if code == _LIMIT_HOLD or re.search(r"memory (usage|limit)|request_?memory", reason, re.IGNORECASE):
         cause = "memory"
     elif code in _TIME_HOLDS:
         cause = "time"

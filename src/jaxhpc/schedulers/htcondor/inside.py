@@ -34,7 +34,7 @@ def place() -> Place:
     )
 
 
-def requeue() -> None:
+def requeue(evicted: bool) -> None:
     """The exit status is enough: the submit file's on_exit_remove keeps the job in the queue."""
 
 

@@ -40,7 +40,13 @@ def _gpu(ad: dict[str, Any], name: str) -> Gpu:
     def fact(key: str) -> Any:
         return nested.get(key, ad.get(f"gpus_{key}", ad.get(f"cuda{key}")))
 
-    return Gpu(fact("devicename"), fact("capability"), fact("globalmemorymb"), fact("driverversion"))
+    return Gpu(
+        fact("devicename"),
+        fact("capability"),
+        fact("globalmemorymb"),
+        fact("driverversion"),
+        not nested and "cudacapability" in ad,
+    )
 
 
 def refuse_impossible(job: Job) -> None:

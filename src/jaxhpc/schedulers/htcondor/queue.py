@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,8 +39,11 @@ def states(batches: Sequence[Batch], ask: bool) -> dict[str, BatchStates]:
     found = {batch.id: _logged(batch) for batch in batches}
     unfinished = [batch for batch in batches if _unfinished(batch, found[batch.id])]
     if ask and unfinished:
-        with suppress(SchedulerError):  # the log is the main source, and stands without the schedd
+        try:
             _compare_with_queue(unfinished, found)
+        except SchedulerError as error:  # the log is the main source, and stands without the schedd
+            for batch in unfinished:
+                found[batch.id].silence = str(error)
     return found
 
 
@@ -95,7 +97,8 @@ def _is_stale(events: Path) -> bool:
     """Whether a job that this schedd does not list is really gone."""
     try:
         age = time.time() - events.stat().st_mtime
-        submitted_from = re.search(r"alias=([^&>]+)", events.read_text(errors="replace")[:2000])
+        with events.open(errors="replace") as file:
+            submitted_from = re.search(r"alias=([^&>]+)", file.read(2000))
     except FileNotFoundError:
         return True
     # Each login node may have its own schedd, which knows nothing of another's jobs.
@@ -103,7 +106,11 @@ def _is_stale(events: Path) -> bool:
 
 
 def _schedd_host() -> str:
-    return run_tool("condor_config_val", "FULL_HOSTNAME").strip()
+    """Some sites keep their schedds apart from their login nodes."""
+    try:
+        return run_tool("condor_config_val", "SCHEDD_HOST").strip().rpartition("@")[2].partition(":")[0]
+    except SchedulerError:  # it is not defined
+        return run_tool("condor_config_val", "FULL_HOSTNAME").strip()
 
 
 def explain(ended: TaskState, log: str) -> TaskState:

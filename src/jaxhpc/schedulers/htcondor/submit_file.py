@@ -15,6 +15,7 @@ _PASSED_ON = ("HOME", "USER", "PATH", "LANG", "LD_LIBRARY_PATH", "JAXHPC_RUNS", 
 _ALSO_PASSED_ON = ("LOGNAME", "LC_ALL", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDOR_CONFIG")
 _FAMILIES_PASSED_ON = ("JAX_", "XLA_", "NCCL_", "JAXHPC_")
 
+_ENV, _ACTIVE_PYTHON = "/usr/bin/env", "$(env_dir)/bin/python"
 _ACTIVE_ENVIRONMENT = """\
 # Python comes from the venv or conda environment that is active when you submit.
 conda = $ENV(CONDA_PREFIX:)
@@ -60,30 +61,31 @@ def _block(title: str, lines: Lines) -> str:
 
 def _needs_shell(job: Job) -> bool:
     site = job.site
-    return bool(site.setup or site.prefix or site.python or job.log_folder_missing) or any(
-        shell.quote(word).startswith("$'") for word in job.arguments
-    )
+    # env would take a path with "=" in it for a variable.
+    awkward = "=" in (job.python or "") or any(shell.quote(word).startswith("$'") for word in job.arguments)
+    return bool(awkward or site.setup or site.prefix or site.python or job.log_folder_missing)
 
 
 def _program(job: Job) -> Lines:
-    arguments: list[str | Pattern]
     if _needs_shell(job):
         # Without exec, signals would stop at the shell.
         script = [*shell.setup_lines(job.site.setup), f"exec {shell.join(shell.command(job))}"]
-        logs = []
+        logs: list[str | Pattern] = []
         if job.log_folder_missing:
             script.insert(0, 'mkdir -p "${1%/*}" && exec >>"$1" 2>>"$2" || exit; shift 2')
             logs = ["jaxhpc", *_log_patterns(job)]
-        executable, arguments = "/bin/bash", ["-c", "; ".join(script), *logs]
+        executable, line = "/bin/bash", quoting.arguments(["-c", "; ".join(script), *logs])
+    # Older versions start a program under the name condor_exec, and Python then cannot find its environment.
+    elif job.python:
+        executable, line = _ENV, quoting.arguments([job.python, *job.arguments])
+    elif job.site.gpu_attributes == "flat":  # the sign of such a version
+        executable, line = _ENV, quoting.arguments(job.arguments, macro=_ACTIVE_PYTHON)
     else:
-        executable = (
-            quoting.bare(job.python, "The interpreter's path") if job.python else "$(env_dir)/bin/python"
-        )
-        arguments = list(job.arguments)
+        executable, line = _ACTIVE_PYTHON, quoting.arguments(job.arguments)
     return {
         "batch_name": quoting.bare(job.name, "The job's name"),
         "executable": executable,
-        "arguments": quoting.arguments(arguments),
+        "arguments": line,
         "initialdir": quoting.bare(str(job.folder), "The current folder") if job.folder else None,
         **({"environment": _environment(job)} if job.python else {"getenv": ", ".join(_PASSED_ON)}),
         "transfer_executable": False,

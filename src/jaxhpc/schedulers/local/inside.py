@@ -12,7 +12,7 @@ def place() -> Place:
     return Place(**json.loads(os.environ[LOCAL_PLACE]))
 
 
-def requeue() -> None:
+def requeue(evicted: bool) -> None:
     """The exit status is enough: the runner starts the task again."""
 
 

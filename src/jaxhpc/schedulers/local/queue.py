@@ -21,7 +21,9 @@ from jaxhpc.schedulers.states import UNFINISHED, Batch, BatchStates, TaskState
 from jaxhpc.schedulers.tools import SchedulerError
 
 _WAITING = TaskState("pending", "It waits its turn for this machine's cores or GPUs.")
-_ORPHANED = TaskState("failed", "Its runner was killed, or the machine restarted.", forgotten=True)
+_ORPHANED = TaskState(
+    "failed", "Its runner was killed, the machine restarted, or the disk was full.", forgotten=True
+)
 
 
 class _RunnerLog(EventLog):
@@ -30,14 +32,15 @@ class _RunnerLog(EventLog):
     def apply(self, event: str) -> None:
         try:
             index, *fields = json.loads(event)
-        except ValueError:
+            state = TaskState(*fields)
+        except (ValueError, TypeError):
             return  # cut short by a full disk
         if index is None:
             waiting = [i for i, task in self.states.tasks.items() if task.state == "pending"]
-            self.states.others = TaskState(*fields)
+            self.states.others = state
             self.states.tasks.update(dict.fromkeys(waiting, self.states.others))
         else:
-            self.states.tasks[index] = TaskState(*fields)
+            self.states.tasks[index] = state
 
 
 _runner_log = cache(_RunnerLog)

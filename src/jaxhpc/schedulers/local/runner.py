@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxhpc.environment import LOCAL_PLACE
+from jaxhpc.files import was_deleted
 from jaxhpc.processes import describe_exit, die_with_parent
 from jaxhpc.schedulers.job import Slot, fill
 from jaxhpc.schedulers.local import slots
@@ -79,6 +80,8 @@ class _Runner:
             self._log(None, _CANCELLED)
 
     def _take_cancels(self) -> None:
+        if was_deleted(self.events) and not self.cancels.parent.parent.exists():
+            self.stopping = True  # its run has been deleted, and with it the only way to cancel
         words = self.cancels.read_text().split("\n")[:-1] if self.cancels.exists() else []
         for word in words[self.cancels_read :]:
             if word == "all":

@@ -15,7 +15,7 @@ def render(job: Job) -> str:
         *shell.setup_lines(job.site.setup),
         f"exec {shell.join(shell.command(job))}",
     ]
-    if not (job.python or job.request.spans_nodes):  # a stand-alone file needs no queue
+    if not (job.python or job.request.spans_nodes or job.array):  # a stand-alone file needs no queue
         return "\n".join([*lines, *task, ""])
     plan = {
         "array": job.array,

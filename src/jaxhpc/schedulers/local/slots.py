@@ -8,7 +8,7 @@ from typing import IO
 
 from jaxhpc.environment import assigned_gpus, simulation_wanted
 from jaxhpc.errors import JaxhpcError
-from jaxhpc.processor import usable_cores
+from jaxhpc.processor import card_count, usable_cores
 
 QUEUE = "JAXHPC_LOCAL_QUEUE"
 """Names a set of locks. A job gets a set of its own, or it could wait for ever on jobs that it submits."""
@@ -17,7 +17,7 @@ QUEUE = "JAXHPC_LOCAL_QUEUE"
 def local_gpus() -> tuple[str, ...]:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return assigned_gpus()
-    return tuple(str(index) for index, _ in enumerate(Path("/dev").glob("nvidia[0-9]*")))
+    return tuple(map(str, range(card_count())))
 
 
 class Claim:

@@ -39,7 +39,17 @@ def _srun(job: Job) -> list[str]:
     cores = [f"--cpus-per-task={job.request.cpus}"] if job.request.cpus else []
     errors = [f"--error={_log_path(job.errors, '%t')}"] if job.errors else []
     output = f"--output={_log_path(job.output, '%t')}"
-    return ["srun", "--kill-on-bad-exit=1", "--unbuffered", *cores, "--open-mode=append", output, *errors]
+    # Under a site's --export=NONE, the ranks would lose what the set-up lines did.
+    return [
+        "srun",
+        "--kill-on-bad-exit=1",
+        "--unbuffered",
+        "--export=ALL",
+        *cores,
+        "--open-mode=append",
+        output,
+        *errors,
+    ]
 
 
 def _array(job: Job) -> str | None:

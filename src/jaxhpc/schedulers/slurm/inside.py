@@ -2,6 +2,7 @@
 
 import os
 import signal
+from typing import Literal
 
 from jaxhpc.schedulers.slurm.pool import parse_limit
 from jaxhpc.schedulers.states import Place
@@ -32,20 +33,31 @@ def _task() -> str:
     return here.job if here.index is None else f"{here.job}_{here.index}"
 
 
-def requeue() -> None:
-    run_tool("scontrol", "requeue", _task())
+def requeue(evicted: bool) -> None:
+    # In a partition's grace time Slurm has not yet requeued us. Left to it, versions before 24.05 fail the job, and
+    # later ones hold it the fifth time.
+    if not evicted or _eviction() == "announced":
+        run_tool("scontrol", "requeue", _task())
 
 
 def will_run_again(signal_number: int) -> bool:
     """Slurm sends SIGTERM for a cancel and a preemption alike, so it is asked which this is."""
-    if signal_number != signal.SIGTERM:
-        return False
+    return signal_number == signal.SIGTERM and _eviction() is not None
+
+
+def _eviction() -> Literal["announced", "done", "unknown"] | None:
+    options = ["--noheader", "--states=all", "--Format=RestartCnt,State,PreemptTime"]
     try:
-        options = ["--noheader", "--states=all", "--Format=RestartCnt,PreemptTime"]
-        restarts, preempted_at = run_tool("squeue", *options, f"--jobs={_task()}", seconds=5).split()[:2]
-        return int(restarts) > int(os.environ.get("SLURM_RESTART_COUNT", 0)) or preempted_at[0].isdigit()
+        restarts, state, preempted_at = run_tool("squeue", *options, f"--jobs={_task()}", seconds=5).split()[
+            :3
+        ]
+        if int(restarts) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+            return "done"
     except (SchedulerError, ValueError):
-        return True  # a needless checkpoint costs less than a lost one
+        return "unknown"  # a needless checkpoint costs less than a lost one
+    if not preempted_at[0].isdigit():
+        return None
+    return "announced" if state == "RUNNING" else "done"
 
 
 def limit_was_raised(seconds: float) -> bool:

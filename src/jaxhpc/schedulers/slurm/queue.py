@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from jaxhpc.schedulers.job import Job
@@ -21,19 +22,41 @@ _ENDED = {
     "BOOT_FAIL": TaskState("failed", "Its node did not start."),
     "PREEMPTED": TaskState("failed", "It was preempted, and this partition does not requeue."),
 }
-_WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_WAITING = (
+    "PENDING",
+    "REQUEUED",
+    "REQUEUE_FED",
+    "EXPEDITING",
+    "REQUEUE_HOLD",
+    "RESV_DEL_HOLD",
+    "SPECIAL_EXIT",
+)
 _WHY = {
     "Resources": "It is next, and waits for resources to come free",
     "Priority": "Jobs of higher priority are ahead of it",
     "Dependency": "It waits for an earlier job to end",
     "JobArrayTaskLimit": "As many of its array as may run at a time are running",
     "BeginTime": "It was requeued or deferred, and waits for its start time",
+    "PartitionNodeLimit": "It asks for more nodes than the partition allows, or than are up just now",
     "None": "It has not yet been considered",
 }
 # Slurm calls these pending, but no amount of waiting starts them.
 _NEVER = re.compile(
-    r"DependencyNeverSatisfied|Partition(Time|Node)Limit|BadConstraints|Invalid(Account|QOS)|\w+PerJob(Limit)?$"
+    r"DependencyNeverSatisfied|PartitionTimeLimit|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
+    r"|MaxMemPerLimit|QOSMin|\w+Per(Job|Node)(Limit)?$"
 )
+# sbatch lets these variables outrank the job file. The first would break any job; the rest may be a site's defaults.
+_BREAKING = ("OUTPUT", "ERROR", "OPEN_MODE", "NO_REQUEUE", "ARRAY_INX", "WAIT")
+_OUTRANKED = {
+    "job-name": "JOB_NAME",
+    "partition": "PARTITION",
+    "account": "ACCOUNT",
+    "qos": "QOS",
+    "constraint": "CONSTRAINT",
+    "time": "TIMELIMIT",
+    "mem(-per-.pu)?": "MEM_PER_NODE MEM_PER_CPU MEM_PER_GPU",
+    "gpus|gpus-per-node|gres": "GPUS GPUS_PER_NODE GRES",
+}
 # What slurmstepd writes into the job's log, which outlives Slurm's own memory.
 _LAST_WORDS = {
     r"oom[-_]kill|[Ee]xceeded (job |step )?memory limit": "OUT_OF_MEMORY",
@@ -44,7 +67,14 @@ _LAST_WORDS = {
 
 
 def submit(job_file: Path) -> str:
-    answer = run_tool("sbatch", "--parsable", job_file.absolute(), seconds=600)
+    text = job_file.read_text(errors="replace")
+    stated = (
+        names.split()
+        for option, names in _OUTRANKED.items()
+        if re.search(f"(?m)^#SBATCH --({option})=", text)
+    )
+    without = [f"SBATCH_{name}" for name in chain(_BREAKING, *stated)]
+    answer = run_tool("sbatch", "--parsable", job_file.absolute(), seconds=600, without=without)
     if not (found := re.search(r"^(\d+)(;\S+)?$", answer, re.MULTILINE)):
         raise SchedulerError(f"sbatch named no job. Check squeue before you try again. It said:\n{answer}")
     return found[1]
@@ -86,13 +116,13 @@ def _accounting(ids: Sequence[str]) -> str:
 
 
 def _rows(listing: str, wanted: dict[str, BatchStates]) -> Iterator[tuple[str, int, str, str]]:
-    for job, indices, state, last in re.findall(
-        r"(?m)^(\d+)(?:_\[?([\d,-]+)[^|]*)?\|(\w+)[^|]*\|(.*)$", listing
-    ):
-        if job in wanted:
-            for span in (indices or "0").split(","):
-                first, _, end = span.partition("-")
-                yield from ((job, index, state, last) for index in range(int(first), int(end or first) + 1))
+    for job, indices, state, last in re.findall(r"(?m)^(\d+)(?:_([^|]*))?\|(\w+)[^|]*\|(.*)$", listing):
+        # sacct cuts a long list short with "...", and what stands just before that is not whole.
+        whole = re.sub(r"%.*|[^,]*\.\.\..*", "", indices) if indices else "0"
+        for first, end, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", whole) if job in wanted else ():
+            yield from (
+                (job, i, state, last) for i in range(int(first), int(end or first) + 1, int(step or 1))
+            )
 
 
 def _state(state: str, reason: str, job: str) -> TaskState:

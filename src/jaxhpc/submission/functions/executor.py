@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import submitit
-from submitit.core.utils import DelayedSubmission, FailedSubmissionError, JobPaths
 
 from jaxhpc.errors import BadInput
 from jaxhpc.files import runs_folder
+from jaxhpc.private_apis.of_submitit import DelayedSubmission, Executor, FailedSubmissionError, JobPaths
 from jaxhpc.processes import interrupts_deferred
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.job import CardRules, Job, Request, Site, Slot
@@ -34,7 +34,7 @@ from jaxhpc.submitit_files import cancel_marker, private_folder
 _TRAVELLING_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision")
 
 
-class ClusterExecutor(submitit.Executor):
+class ClusterExecutor(Executor):
     job_class = ClusterJob
 
     def __init__(
@@ -51,7 +51,7 @@ class ClusterExecutor(submitit.Executor):
         self.max_num_timeout, self.max_pickle_size_gb = max_num_timeout, max_pickle_size_gb
         self._request, self._start_up = request, start_up
 
-    def _internal_update_parameters(self, **given: Any) -> None:
+    def take_parameters(self, given: dict[str, Any]) -> None:
         own = submitit_parameters.own_parameters(given, self.cluster)
         # Rendered now, so that a mistake is raised by the line that made it.
         scheduler_named(self.cluster).render(self._job({**self.parameters, **own}))
@@ -104,9 +104,7 @@ class ClusterExecutor(submitit.Executor):
         parts = re.split("(%[jtAa])", f"{self.folder}/%j_%t_log.{ending}")
         return [piece for part in parts for piece in tags.get(part, [part])]
 
-    def _internal_process_submissions(
-        self, delayed_submissions: list[DelayedSubmission]
-    ) -> list[submitit.Job[Any]]:
+    def submit_calls(self, calls: list[DelayedSubmission]) -> list[submitit.Job[Any]]:
         scheduler, job = scheduler_named(self.cluster), self._job(self.parameters)
         if self._start_up:
             fitted, cautions = fit(job)
@@ -115,13 +113,13 @@ class ClusterExecutor(submitit.Executor):
                 cards=replace(fitted.cards, capability=job.cards.capability or fitted.cards.capability),
             )
             for caution in cautions:
-                warnings.warn(caution, stacklevel=3)
+                warnings.warn(caution, stacklevel=4)
         private_folder(self.folder).mkdir(parents=True, exist_ok=True)
         batches: list[Batch] = []
         with tempfile.TemporaryDirectory(dir=private_folder(self.folder)) as staging:
             try:
                 scheduler.refuse_impossible(job)
-                pickles = self._pickle(delayed_submissions, Path(staging), job)
+                pickles = self._pickle(calls, Path(staging), job)
                 jobs = []
                 for part, indices in split_array(job, len(pickles), force_array="%a" in str(self.folder)):
                     jobs += self._submit(part, [pickles[index] for index in indices], batches)

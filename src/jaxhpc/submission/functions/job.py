@@ -4,12 +4,10 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
-
-import submitit
-from submitit.core.utils import UncompletedJobError
+from typing import TypeVar
 
 from jaxhpc.files import read_tail
+from jaxhpc.private_apis.of_submitit import Job, UncompletedJobError
 from jaxhpc.schedulers import scheduler_named
 from jaxhpc.schedulers.states import ACTIVE, Batch, TaskState
 from jaxhpc.schedulers.tools import SchedulerError
@@ -19,7 +17,7 @@ from jaxhpc.submitit_files import cancel_marker, private_folder, succeeded
 R = TypeVar("R", covariant=True)
 
 _WATCHERS: dict[str, Watcher] = {}
-_ADVICE = {"memory": " Raise mem_gb.", "time": " Raise timeout_min.", None: ""}
+_ADVICE: dict[str | None, str] = {"memory": " Raise mem_gb.", "time": " Raise timeout_min."}
 _STATE_NAMES = {"memory": "OUT_OF_MEMORY", "time": "TIMEOUT"}
 
 
@@ -27,7 +25,7 @@ def events_path(folder: str | Path, scheduler: str, batch_id: str) -> Path:
     return private_folder(folder) / f"{scheduler}-{batch_id}.events"
 
 
-class ClusterJob(submitit.Job[R]):
+class ClusterJob(Job[R]):
     def __init__(
         self,
         folder: Path | str,
@@ -41,13 +39,10 @@ class ClusterJob(submitit.Job[R]):
         size = self._index + 1 if array else None
         self._batch = batch or Batch(batch_id, size, events_path(folder, scheduler, batch_id))
         super().__init__(folder, job_id, tasks)
-        self._sub_jobs = [type(self)(folder, job_id, (k,), scheduler, batch) for k in tasks if len(tasks) > 1]
-
-    def _register_in_watcher(self) -> None:
-        """Ours needs no registration."""
+        self.ranks = [type(self)(folder, job_id, (k,), scheduler, batch) for k in tasks if len(tasks) > 1]
 
     def _results(self) -> list[bool | None]:
-        return [succeeded(job.paths) for job in self._sub_jobs or [self]]
+        return [succeeded(job.paths) for job in self.ranks or [self]]
 
     def _scheduler_state(self, force: bool = False) -> TaskState:
         watcher = _WATCHERS.setdefault(self._scheduler, Watcher(self._scheduler))
@@ -82,15 +77,15 @@ class ClusterJob(submitit.Job[R]):
     def exception(self) -> UncompletedJobError | None:
         self.wait()
         # A task that was only cut short says less than the one that failed.
-        failed = next((job for job in self._sub_jobs if succeeded(job.paths) is False), None)
+        failed = next((job for job in self.ranks if succeeded(job.paths) is False), None)
         return failed.exception() if failed else super().exception()
 
     def results(self) -> list[R]:
-        if self._sub_jobs and (error := self.exception()):
+        if self.ranks and (error := self.exception()):
             raise error
         return super().results()
 
-    def _get_outcome_and_result(self) -> tuple[str, Any]:
+    def require_result(self) -> None:
         task = self._scheduler_state() if succeeded(self.paths) is None else None
         if task and task.state in ("completed", "failed"):
             # A network file system may show the result some time after the job has ended.
@@ -98,12 +93,12 @@ class ClusterJob(submitit.Job[R]):
             while succeeded(self.paths) is None and time.monotonic() < deadline:
                 time.sleep(0.25)
         if task is None or succeeded(self.paths) is not None:
-            return super()._get_outcome_and_result()
+            return
         log = self.paths.stderr if self.paths.stderr.exists() else self.paths.stdout
         tail = read_tail(log).strip()
         task = scheduler_named(self._scheduler).explain(task, tail)
         raise UncompletedJobError(
-            f"Job {self.job_id} has no result (state: {self.state}). {task.reason}{_ADVICE[task.cause]}"
+            f"Job {self.job_id} has no result (state: {self.state}). {task.reason}{_ADVICE.get(task.cause, '')}"
             + (f"\nThe end of {log}:\n{tail}" if tail else "")
         )
 
@@ -114,10 +109,6 @@ class ClusterJob(submitit.Job[R]):
             scheduler_named(self._scheduler).cancel(self._batch, self._index)
             self._scheduler_state(force=True)
 
-    def _get_logs_string(self, name: str) -> str | None:
-        path: Path = getattr(self.paths, name)
-        return path.read_text(errors="replace") if path.exists() else None
-
     def __del__(self) -> None:
-        if getattr(self, "_cancel_at_deletion", False) and None in self._results():
+        if self.dies_with_its_handle and None in self._results():
             self.cancel(check=False)

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from submitit import SlurmExecutor
-
 from jaxhpc.errors import BadInput, suggest
+from jaxhpc.private_apis.of_submitit import slurm_parameters
 from jaxhpc.schedulers.job import Request, Site
 from jaxhpc.submission import units
 from jaxhpc.submission.request import read_request
@@ -32,7 +31,7 @@ _EVERYWHERE = {
     "gpu_type",
 }
 # Slurm's other parameters each become the directive of that name.
-_SLURM_DIRECTIVES = SlurmExecutor._valid_parameters() - COMMON - _EVERYWHERE
+_SLURM_DIRECTIVES = slurm_parameters() - COMMON - _EVERYWHERE
 _SLURM_DIRECTIVES -= {
     "teardown",
     "srun_args",

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
-import submitit
-
 from jaxhpc import schedulers
+from jaxhpc.private_apis.of_submitit import JobEnvironment, slurm_parameters
 from jaxhpc.schedulers.htcondor.inside import job_ad
 from jaxhpc.schedulers.job import Request
 from jaxhpc.submission.functions.executor import ClusterExecutor
@@ -22,7 +21,7 @@ class _SharedNames(set[str]):
     """
 
     def __iter__(self) -> Iterator[str]:
-        slurms = submitit.SlurmExecutor._valid_parameters() if shutil.which("srun") else ()
+        slurms = slurm_parameters() if shutil.which("srun") else ()
         return (name for name in super().__iter__() if name not in slurms)
 
 
@@ -40,7 +39,7 @@ class HTCondorExecutor(ClusterExecutor):
             self.parameters["python"] = python
 
     @classmethod
-    def _valid_parameters(cls) -> set[str]:
+    def parameter_names(cls) -> set[str]:
         return _SharedNames(OWN["htcondor"])
 
     @classmethod
@@ -48,8 +47,8 @@ class HTCondorExecutor(ClusterExecutor):
         return 3 if schedulers.detect() == "htcondor" else -1
 
 
-class HTCondorJobEnvironment(submitit.JobEnvironment):
-    _env: ClassVar[dict[str, str]] = {
+class HTCondorJobEnvironment(JobEnvironment):
+    VARIABLES: ClassVar[dict[str, str]] = {
         "job_id": "SUBMITIT_HTCONDOR_JOB_ID",
         "array_job_id": "SUBMITIT_HTCONDOR_ARRAY_JOB_ID",
         "array_task_id": "SUBMITIT_HTCONDOR_ARRAY_TASK_ID",

@@ -1,0 +1,40 @@
+"""Remarks and errors. They go to stderr, so that stdout holds only what was asked for."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from jaxhpc.wording import printable
+
+
+def say(text: str) -> None:
+    print(printable(f"jaxhpc: {text}"), file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def each_change() -> Callable[[str], None]:
+    """Prints a line, unless it is the one before."""
+    last = None
+
+    def show(line: str) -> None:
+        nonlocal last
+        if line != last:
+            print(printable(last := line), file=sys.stderr, flush=True)
+
+    return show
+
+
+@contextmanager
+def on_ctrl_c(text: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(text)
+        raise
+
+
+def run_goes_on(name: str) -> str:
+    return f"the run goes on. To stop it: jaxhpc cancel {name}"

@@ -1,0 +1,103 @@
+"""A submitit plugin can only be written against underscored names, hence the upper bound on its version."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import submitit
+from submitit.core.utils import (
+    DelayedSubmission,
+    FailedSubmissionError,
+    JobPaths,
+    UncompletedJobError,
+    cloudpickle_dump,
+)
+
+__all__ = [
+    "DelayedSubmission",
+    "FailedSubmissionError",
+    "JobPaths",
+    "UncompletedJobError",
+    "cloudpickle_dump",
+]
+
+R = TypeVar("R", covariant=True)
+
+
+def slurm_parameters() -> set[str]:
+    return submitit.SlurmExecutor._valid_parameters()
+
+
+def checkpointed(call: DelayedSubmission, timed_out: bool) -> tuple[DelayedSubmission | None, int]:
+    """What the function's checkpoint method wants to run next, and how many more time-outs it may have."""
+    countdown, resumed = call._timeout_countdown - timed_out, call._checkpoint_function()
+    if resumed is not None:
+        resumed.set_timeout(call._timeout_min, countdown)
+    return resumed, countdown
+
+
+class Executor(submitit.Executor, ABC):
+    @abstractmethod
+    def take_parameters(self, given: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def submit_calls(self, calls: list[DelayedSubmission]) -> list[submitit.Job[Any]]: ...
+
+    @classmethod
+    def parameter_names(cls) -> set[str]:
+        """Those that AutoExecutor takes with this executor's prefix."""
+        return set()
+
+    def _internal_update_parameters(self, **given: Any) -> None:
+        self.take_parameters(given)
+
+    def _internal_process_submissions(
+        self, delayed_submissions: list[DelayedSubmission]
+    ) -> list[submitit.Job[Any]]:
+        return self.submit_calls(delayed_submissions)
+
+    @classmethod
+    def _valid_parameters(cls) -> set[str]:
+        return cls.parameter_names()
+
+
+class Job(submitit.Job[R], ABC):
+    """A job that watches its own state."""
+
+    @abstractmethod
+    def require_result(self) -> None:
+        """Raises if the job has ended and left no result to read."""
+
+    @property
+    def ranks(self) -> Sequence[Self]:
+        """A job for each process, if there are several."""
+        return self._sub_jobs  # type: ignore[return-value]
+
+    @ranks.setter
+    def ranks(self, jobs: Sequence[Self]) -> None:
+        self._sub_jobs = jobs
+
+    @property
+    def dies_with_its_handle(self) -> bool:
+        return getattr(self, "_cancel_at_deletion", False)
+
+    def _register_in_watcher(self) -> None:
+        """submitit's watcher would ask the scheduler too."""
+
+    def _get_outcome_and_result(self) -> tuple[str, Any]:
+        self.require_result()
+        return super()._get_outcome_and_result()
+
+    def _get_logs_string(self, name: str) -> str | None:
+        """submitit's own fails on a log that is not UTF-8."""
+        path: Path = getattr(self.paths, name)
+        return path.read_text(errors="replace") if path.exists() else None
+
+
+class JobEnvironment(submitit.JobEnvironment):
+    VARIABLES: ClassVar[dict[str, str]]
+    """The environment variable behind each of its properties."""
+
+    def __init_subclass__(cls) -> None:
+        cls._env = cls.VARIABLES

@@ -1,0 +1,77 @@
+"""Each page's commands and code, as it shows them and in its order."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support import PAGES, SOFTWARE, eventually, examples, jaxhpc, run
+
+NOT_RUN_HERE = {
+    r"scripts/(quickstart|install)\.sh|pip install|jaxhpc init": "tests/end_to_end/test_install.py runs it",
+    r"source \.venv|jupyter lab": "so does that",
+    r"jaxhpc run --all": "tests/test_tutorials.py runs it",
+    r"scripts/test\.sh": "it is what runs this",
+    r"(python|jaxhpc submit) scripts/benchmark\.py": "its result is a timing",
+    r"CMAKE_ARGS=": "it needs nvcc",
+}
+CLUSTERS = {
+    "README.md": ["htcondor"],
+    "docs/own-work.md": ["htcondor", "slurm"],
+    "docs/multi-node.md": ["htcondor"],
+    "docs/orangegrid.md": ["orangegrid"],
+    "docs/submitit.md": ["htcondor"],
+    "docs/troubleshooting.md": ["slurm"],
+}
+
+
+def steps(page):
+    """A block that opens with a file's name is that file. A profile is jaxhpc.toml."""
+    for language, text in examples(page):
+        if name := re.match(r"# (\w+\.py)\n", text):
+            yield f"printf %s {shlex.quote(text)} >{name[1]}"
+        elif language == "toml":
+            yield f"printf %s {shlex.quote(text)} >jaxhpc.toml"
+        elif language == "python":
+            yield f"printf %s {shlex.quote(text)} >example.py; python example.py"
+        elif language == "bash":
+            yield from (line for line in text.splitlines() if not re.match("|".join(NOT_RUN_HERE), line))
+        else:
+            assert language in ("", "yaml"), f"nothing runs {language}"
+
+
+def case(page, cluster):
+    mark = pytest.mark.compiler if page == "docs/preflight.md" else pytest.mark.cluster
+    return pytest.param(page, cluster, marks=mark)
+
+
+@pytest.mark.parametrize(
+    ("page", "cluster"),
+    [case(page, c) for page in PAGES for c in CLUSTERS.get(page, ["local"]) if any(steps(page))],
+)
+def test_a_page_can_be_followed(home, use_cluster, page, cluster):
+    use_cluster(cluster)
+    jaxhpc("init", ".")
+    practice = f"/tmp/jx-docs-{os.getpid()}"
+    settings = {"JAXHPC_PRACTICE_DIR": practice, "JAXHPC_PRACTICE_SOFTWARE": str(SOFTWARE)}
+    try:
+        printed = run("bash", "-ex", "-c", "\n".join(steps(page)), env=settings).stdout
+    finally:
+        if Path(practice).exists():
+            run("scripts/practice_cluster.sh", "stop", "slurm", env=settings)
+            run("rm", "-r", practice)
+        runs = [entry["run"] for entry in json.loads(jaxhpc("status", "--json").stdout)["runs"]]
+        for name in (name for name in runs if name.startswith("lab-")):
+            jaxhpc("cancel", name)
+    for name in (name for name in runs if not name.startswith("lab-")):
+        jaxhpc("wait", name)
+    # A job file that was submitted by hand leaves a report.
+    by_hand = len(re.findall(r"(?m)^(condor_submit|sbatch) ", "\n".join(steps(page))))
+    eventually(lambda: len(list(Path("runs").glob("*/index.html"))) >= by_hand)
+    assert all(">completed<" in report.read_text() for report in Path("runs").glob("*/index.html"))
+    if page == "docs/own-work.md":
+        table = [line.split(",") for line in Path("results.csv").read_text().splitlines()]
+        assert [row[2] for row in table] == ["state", *["completed"] * 4] and "not all done" in printed
+        assert float(table[3][table[0].index("loss")]) < 1e-6

@@ -1,0 +1,43 @@
+"""What the prose names exists, and what exists is named."""
+
+import re
+
+import pytest
+import typer.main
+from support import PAGES, ROOT, TUTORIALS
+
+from jaxhpc.cli import app
+
+COMMANDS = typer.main.get_command(app).commands
+TEXTS = [*PAGES, *(str(path.relative_to(ROOT)) for path in TUTORIALS.values())]
+
+
+def options_of(command):
+    return {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_leads_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", (ROOT / page).read_text()):
+        path = (ROOT / page).parent / target
+        assert path.is_file()
+        titles = re.findall(r"(?m)^#+ (.*)", path.read_text()) if heading else []
+        assert not heading or heading in [title.lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("page", TEXTS)
+def test_each_command_and_path_in_the_prose_exists(page):
+    text = (ROOT / page).read_text()
+    for name, rest in re.findall(r"`jaxhpc ([a-z]+)([^`]*)`", text):
+        assert set(re.findall(r"--[a-z][\w-]*", rest)) <= options_of(COMMANDS[name])
+    for path in re.findall(r"`((?:tests|scripts|jobs|tutorials)/[\w./]*)", text):
+        assert (ROOT / path).exists(), path
+
+
+def test_each_page_and_option_can_be_found():
+    assert all(f"({page})" in (ROOT / "README.md").read_text() for page in PAGES[1:])
+    manual = "".join((ROOT / page).read_text() for page in PAGES)
+    for name, command in COMMANDS.items():
+        assert f"`jaxhpc {name}" in manual and not [
+            option for option in options_of(command) if option not in manual
+        ]

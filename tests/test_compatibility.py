@@ -1,0 +1,120 @@
+"""What has been released keeps working. Add to these lists; never take from them."""
+
+import inspect
+import json
+import shutil
+import sys
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+import typer.main
+from support import ROOT, jaxhpc, run, status, write
+
+import jaxhpc as package
+from jaxhpc.cli import app
+
+REQUEST = "--site --gpus --cpus --mem --time --gpu-memory --gpu-type --name"
+SWEEP = "--sweep --sweep-file --max-running"
+COMMANDS = {
+    "init": "",
+    "run": "--all --gpus --set --out --time --batch --sweep --sweep-file",
+    "jobfile": f"{REQUEST} --nodes --set {SWEEP}",
+    "submit": f"{REQUEST} --nodes --set {SWEEP} --cache --wait --json",
+    "status": "--json --csv",
+    "logs": "--task --tail --follow -f --earlier",
+    "wait": "--json",
+    "cancel": "--task",
+    "evict": "--task",
+    "retry": f"{REQUEST} --nodes --set --task --max-running --cache --fresh-code --wait --json",
+    "lab": f"{REQUEST} --attach --json",
+    "doctor": "--driver --gpu --capability --site --json",
+}
+# The arguments that go by position or name, and those that go by name alone.
+FUNCTIONS = {
+    "Checkpointer": ("folder", "every_steps every_seconds keep"),
+    "Checkpointer.restore": ("self state", ""),
+    "Checkpointer.update": ("self step state", ""),
+    "executor": (
+        "site",
+        "folder gpus nodes cpus mem time gpu_memory gpu_type name max_running max_num_timeout",
+    ),
+    "initialize": ("gpus", "timeout"),
+    "measure": ("fn", "repeats seconds"),
+    "preflight": ("fn", "gpu gpus"),
+    "ops.gmres": ("A b", "rtol atol restart maxiter"),
+    "ops.nonzero": ("x", "size fill_value"),
+    "ops.nufft1": ("modes strengths points", "mesh iflag eps"),
+    "ops.nufft2": ("grid points", "mesh iflag eps"),
+    "ops.top_k": ("x k", ""),
+}
+NAMED_IN_USERS_FILES = ["node.task", "node.function", "node.kernel", "schedulers.local.runner"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_keeps_its_options(name):
+    command = typer.main.get_command(app).commands[name]
+    assert set(COMMANDS[name].split()) <= {
+        option for parameter in command.params for option in parameter.opts
+    }
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_takes_the_calls_that_it_took(name):
+    signature = inspect.signature(attrgetter(name)(package))
+    placed, named = map(str.split, FUNCTIONS[name])
+    assert list(signature.parameters)[: len(placed)] == placed
+    signature.bind(*placed, **dict.fromkeys(named))
+
+
+@pytest.mark.parametrize("module", NAMED_IN_USERS_FILES)
+def test_a_program_that_job_files_name_is_still_there(module):
+    source = Path(package.__file__).parent / f"{module.replace('.', '/')}.py"
+    assert '__name__ == "__main__"' in source.read_text()
+
+
+@pytest.fixture
+def stored_run():
+    """As if it had been made here."""
+    shutil.copytree(ROOT / "tests/stored/run", folder := Path("runs/invert-20261225-063046"))
+    for path in [folder / "run.json", folder / "job.sh"]:
+        text = path.read_text().replace("/home/user/project", str(Path.cwd()))
+        path.write_text(text.replace("/home/user/env/bin/python", sys.executable))
+    return folder
+
+
+def test_a_run_folder_of_format_1_opens_whole(stored_run):
+    found = status("invert")
+    assert {"run", "folder", "state", "tasks"} <= found.keys()
+    good, bad = found["tasks"]
+    assert (good["state"], good["parameters"], good["result"]) == ("completed", {"n": "2"}, {"inverse": 0.5})
+    assert (good["task"], good["job"], good["folder"]) == (
+        0,
+        "818024707831_0",
+        str(stored_run.absolute() / "tasks/0"),
+    )
+    assert good["seconds"] > 0 and good["peak_memory_mb"] > 0
+    assert (bad["state"], bad["exit_code"]) == ("failed", 1) and "ZeroDivisionError" in bad["reason"]
+    assert "ZeroDivisionError" in jaxhpc("logs", "invert", "--task", "1").stdout
+    assert jaxhpc("status", "invert", "--csv").stdout.startswith(
+        "task,state,n,inverse,seconds,peak_memory_mb\n"
+    )
+
+
+def test_its_job_file_still_runs_and_it_can_be_retried(stored_run):
+    shutil.rmtree(stored_run / "tasks")
+    run("bash", stored_run / "job.sh")
+    assert json.loads((stored_run / "tasks/0/result.json").read_text()) == {"inverse": 0.5}
+    write("invert.py", "")
+    jaxhpc("retry", "invert", "--fresh-code", "--wait")
+
+
+def test_a_stored_profile_reads_the_same():
+    text = jaxhpc("jobfile", write("s.py", ""), "--site", ROOT / "tests/stored/site.toml").stdout
+    directives = {line.removeprefix("#SBATCH --") for line in text.splitlines() if line.startswith("#SBATCH")}
+    assert directives >= {
+        "partition=gpu", "account=physics", "qos=long", 'constraint="avx2&nvlink"', "gres=gpu:a100:1",
+        "cpus-per-task=4", "time=04:00:00", "mail-type=FAIL", "exclusive",
+    }  # fmt: skip
+    assert "--mem" not in text and "module load python" in text
+    assert "exec apptainer exec --nv image.sif /opt/env/bin/python -m jaxhpc run s.py" in text

@@ -1,0 +1,55 @@
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+import sample_work
+import submitit
+from support import python
+
+import jaxhpc
+from jaxhpc.private_apis import of_submitit
+
+PACKAGE = Path(jaxhpc.__file__).parent
+
+
+def test_private_modules_are_named_in_one_place():
+    naming = {
+        path.parent.name
+        for path in PACKAGE.rglob("*.py")
+        if re.search(r"\._src\b|submitit\.core", path.read_text())
+    }
+    assert naming == {"private_apis"}
+
+
+@pytest.mark.oldest_too
+def test_we_can_tell_whether_jax_has_started():
+    code = "from jaxhpc.private_apis.of_jax import jax_has_started as started\n"
+    code += "print(started()); import jax; print(started()); jax.devices(); print(started())"
+    assert python(code).stdout.split() == ["False", "False", "True"]
+
+
+@pytest.mark.parametrize("name", ["Executor", "Job"])
+def test_each_hook_that_we_override_is_still_submitits(name):
+    ours, theirs = getattr(of_submitit, name), getattr(submitit, name)
+    hooks = [hook for hook in vars(ours) if re.match("_(?!_|abc)", hook)]
+    assert hooks
+    for hook in hooks:
+        kinds = (
+            [p.kind for p in inspect.signature(getattr(c, hook)).parameters.values()] for c in (ours, theirs)
+        )
+        assert next(kinds) == next(kinds), hook
+
+
+def test_the_attributes_that_we_use_keep_their_meaning():
+    job = submitit.Job("logs", "1", tasks=(0, 1))
+    assert [rank.task_id for rank in of_submitit.Job.ranks.fget(job)] == [0, 1]
+    assert of_submitit.Job.dies_with_its_handle.fget(job.cancel_at_deletion())
+    job.cancel_at_deletion(False)
+    assert {"partition", "array_parallelism"} <= of_submitit.slurm_parameters()
+
+    call = of_submitit.DelayedSubmission(sample_work.Counter(), 1)
+    call.set_timeout(5, 2)
+    resumed, countdown = of_submitit.checkpointed(call, timed_out=True)
+    assert (resumed.function.checkpoints, countdown) == (1, 1)
+    assert of_submitit.checkpointed(resumed, timed_out=False)[1] == 1
