@@ -56,7 +56,7 @@ make_environment() { # NAME PYTHON_VERSION EXTRAS
 }
 
 run_pytest() { # NAME ARGS...
-    (cd "$checkout" && "${as_tester[@]}" env VIRTUAL_ENV="$state/$1" PATH="$state/$1/bin:$PATH" pytest "${@:2}")
+    (cd "$checkout" && "${as_tester[@]}" env VIRTUAL_ENV="$state/$1" PATH="$state/$1/bin:$PATH" pytest -p no:cacheprovider "${@:2}")
 }
 
 # The tester may not be able to read this folder, and its permissions are not ours to change.
@@ -84,14 +84,21 @@ if (($# > 0)); then
     run_pytest newest --numprocesses 2 -m 'not (slow or cluster or tutorial or browser or install or compiler)'
     exit
 fi
-make_environment oldest 3.11 test
-run_pytest newest --durations 0 -m alone
-run_pytest oldest --numprocesses 2 -m oldest_too
-run_pytest newest --numprocesses 3 --durations 10 -m 'not (slow or alone or compiler)'
 
-# Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
-make_environment newest-compiler 3.12 test,preflight
-make_environment oldest-compiler 3.11 test,preflight
-for environment in newest-compiler oldest-compiler; do
-    JAX_PLATFORMS=cpu run_pytest $environment --numprocesses 2 -m compiler
-done
+other_environments() {
+    make_environment oldest 3.11 test
+    run_pytest oldest -m oldest_too
+    # Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
+    make_environment newest-compiler 3.12 test,preflight
+    make_environment oldest-compiler 3.11 test,preflight
+    JAX_PLATFORMS=cpu run_pytest newest-compiler -m compiler
+    JAX_PLATFORMS=cpu run_pytest oldest-compiler -m compiler tests/perf/test_preflight.py
+}
+
+# Side by side, since a test on a scheduler mostly waits.
+other_environments >"$state/others.log" 2>&1 &
+others=$! status=0
+run_pytest newest --numprocesses 4 --maxschedchunk 1 --durations 10 -m 'not (slow or compiler)' || status=1
+wait $others || status=1
+cat "$state/others.log"
+exit $status

@@ -36,13 +36,19 @@ else:
     settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left with one at the end."""
+    kinds = ["install", "tutorial", "cluster"]
+    items.sort(key=lambda item: [not item.get_closest_marker(kind) for kind in kinds])
+
+
 @pytest.fixture(autouse=True)
 def clean_start(tmp_path, monkeypatch):
     """Each test runs by hand, in an empty folder, in an active environment, with no scheduler on PATH."""
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):
         for name in list(os.environ):
-            if re.match("JAXHPC_|JAX_|XLA_|SLURM_|SBATCH_|_?CONDOR_|CONDA_", name):
+            if re.match("JAXHPC_|JAX_|XLA_|SLURM_|SBATCH_|_?CONDOR_|CONDA_|PYTHONDONTWRITE", name):
                 del os.environ[name]
         folders = [
             f for f in os.get_exec_path() if os.access(f, os.X_OK) and not Path(f, "as-pool-user").exists()

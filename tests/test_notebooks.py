@@ -27,7 +27,7 @@ def saved(*cells, **top):
         ),
         saved(DEFAULTS, SECOND, metadata={"kernelspec": None, "widgets": {"a": 1}}),
         saved(DEFAULTS | {"id": "same"}, SECOND | {"id": "same", "metadata": {"tags": None}}),
-        saved(DEFAULTS | {"metadata": {"tags": "parameters"}}, SECOND | {"metadata": None}),
+        saved(DEFAULTS | {"metadata": {"tags": "Parameters "}}, SECOND | {"metadata": None}),
         saved(DEFAULTS, SECOND | {"outputs": [{"output_type": "odd"}], "execution_count": "3"}),
         saved(DEFAULTS, SECOND | {"metadata": {"tags": ["injected-parameters"]}}, SECOND),
     ],

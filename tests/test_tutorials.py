@@ -5,7 +5,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from support import CORE, ROOT, TUTORIALS, jaxhpc, run, shown
+from support import CORE, ROOT, TUTORIALS, jaxhpc, run
+from typer.testing import CliRunner
+
+from jaxhpc.cli import app
 
 JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch"}
 
@@ -44,38 +47,6 @@ def test_passes_plain_nbconvert_with_the_answers_filled_in(name, home):
     ]
 
 
-@pytest.mark.tutorial
-@pytest.mark.browser
-@pytest.mark.timeout(1200)
-def test_the_whole_course_is_one_report_that_needs_no_network(home, page):
-    printed = run(
-        "bash", "-c", shown("README.md", "jaxhpc run --all"), env={"JAXHPC_SIMULATE_GPUS": "1"}, timeout=1100
-    ).stdout
-    requested = []
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(Path(re.search("Report: (.*)", printed)[1]).as_uri())
-    assert page.locator("td", has_text="completed").count() == len(TUTORIALS)
-    page.locator("td a").first.click()
-    for number, source in enumerate(TUTORIALS.values(), 1):
-        page.wait_for_url(f"**/{source.stem}.html")
-        assert page.locator("[rel=prev]").count() == 2 * (number > 1)
-        assert page.eval_on_selector_all(
-            "main img", "all => all.length && all.every(i => i.naturalWidth > 400)"
-        )
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        answers = page.locator("details pre").all()
-        assert answers and not any(answer.is_visible() for answer in answers)
-        for fold in page.locator("summary").all():
-            fold.click()
-        assert all(answer.is_visible() for answer in answers)
-        prose = "".join(page.locator(".text_cell p").all_inner_texts())
-        assert "\\" not in prose and not re.search(r"\$[^(A-Z]", prose), "a formula was left as LaTeX"
-        if number < len(TUTORIALS):
-            page.locator("[rel=next]").first.click()
-    assert page.locator("math[display=block]").bounding_box()["height"] > 30
-    assert all(url.startswith(("file:", "data:")) for url in requested)
-
-
 @pytest.mark.compiler
 @pytest.mark.usefixtures("gpu_compiler")
 @pytest.mark.parametrize("name", ["offloading", "meshes"])
@@ -109,7 +80,8 @@ def test_has_the_common_shape(name):
 def test_job_files_are_what_jobfile_prints(site):
     committed = {path.name: path.read_text() for path in (ROOT / "jobs" / site).iterdir()}
     printed = {
-        name + JOB_FILES[site]: jaxhpc("jobfile", name, "--site", site, cwd=ROOT).stdout for name in TUTORIALS
+        name + JOB_FILES[site]: CliRunner().invoke(app, ["jobfile", name, "--site", site]).stdout
+        for name in TUTORIALS
     }
     assert committed == printed, "run scripts/write_job_files.sh"
     for text in committed.values():

@@ -52,7 +52,10 @@ def _cell(saved: object, where: str) -> Cell:
     sound = isinstance(lines, list) and all(isinstance(line, str) for line in lines)
     if not sound or cell.get("cell_type") not in ("code", "markdown", "raw"):
         raise BadInput(f"{where} has no type or no source. Open the notebook in Jupyter and save it again.")
-    metadata["tags"] = list(dict.fromkeys(map(str, tags if isinstance(tags, list) else [tags])))
+    typed = (str(tag).strip() for tag in (tags if isinstance(tags, list) else [tags]))
+    metadata["tags"] = list(
+        dict.fromkeys("parameters" if tag.lower() == "parameters" else tag for tag in typed)
+    )
     # Old outputs are dropped, and with them whatever was wrong with them.
     rest: Cell = {"outputs": [], "execution_count": None} if cell["cell_type"] == "code" else {}
     kept = {name: cell[name] for name in ("cell_type", "id", "attachments") if cell.get(name)}

@@ -85,6 +85,11 @@ class Outcome:
     seconds: float | None = None
     peak_mb: int | None = None
 
+    @property
+    def ran_to_its_end(self) -> bool:
+        """A program may also answer a cancel or an eviction by exiting with status 0."""
+        return self.state == "completed" and not self.signalled
+
 
 def write_record(path: Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps({"format": FORMAT, **content}) + "\n")

@@ -11,8 +11,7 @@ from support import PAGES, SOFTWARE, eventually, examples, jaxhpc, run
 
 NOT_RUN_HERE = {
     r"scripts/(quickstart|install)\.sh|pip install|jaxhpc init": "tests/end_to_end/test_install.py runs it",
-    r"source \.venv|jupyter lab": "so does that",
-    r"jaxhpc run --all": "tests/test_tutorials.py runs it",
+    r"source \.venv|jupyter lab|jaxhpc run --all": "so does that",
     r"scripts/test\.sh": "it is what runs this",
     r"(python|jaxhpc submit) scripts/benchmark\.py": "its result is a timing",
     r"CMAKE_ARGS=": "it needs nvcc",

@@ -1,58 +1,150 @@
-"""Each way of installing, into a new environment."""
+"""Each way of installing that the docs show, in an empty home folder with a space in its name."""
 
 import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import CORE, ROOT, TUTORIALS, record_of, run, unavailable, write
+from support import CORE, ROOT, TUTORIALS, examples, record_of, run, shown, unavailable, write, write_notebook
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture
-def clone(tmp_path):
-    copy = tmp_path / "a clone"
+def clone(uv_cache, home):
+    copy = home / "a clone"
     shutil.copytree(
         ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "runs", ".*_cache", "__pycache__")
     )
     run("git", "init", "--quiet", cwd=copy)
     run("git", "add", ".", cwd=copy)
     run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "test", cwd=copy)
+    del os.environ["VIRTUAL_ENV"]
+    os.environ["PATH"] = os.environ["PATH"].replace(f"{sys.prefix}/bin", f"{sys.base_prefix}/bin")
+    os.environ["PIP_COMPILE"] = "false"  # most of pip's time, for modules that are never imported
     yield copy
-    shutil.rmtree(tmp_path)  # an environment is a gigabyte or more
+    shutil.rmtree(home)  # an environment is a gigabyte or more
 
 
-def test_quickstart_works_from_a_bare_clone(clone):
-    bare = {"PATH": f"{sys.base_prefix}/bin:{os.defpath}", "VIRTUAL_ENV": None}
-    done = run("scripts/quickstart.sh", cwd=clone, env=bare, timeout=1500)
+@pytest.fixture
+def uv_cache(clean_start):
+    os.environ["UV_CACHE_DIR"] = run("uv", "cache", "dir").stdout.strip()
+
+
+def in_a_new_environment(*lines, **variables):
+    """Runs the lines without their CUDA extra, and with uv as a quicker pip."""
+    uv = f"{sys.prefix}/bin/uv"
+    start = f"{uv} venv -q --allow-existing --python {sys.executable} ~/env; . ~/env/bin/activate\n"
+    start += f'pip() {{ {uv} pip "$@"; }}'
+    return run(
+        "bash", "-ec", "\n".join([start, *lines]).replace("[cuda13]", ""), env=variables, timeout=1500
+    ).stdout
+
+
+@contextmanager
+def jupyter_lab(folder):
+    """Started by the README's lines. Yields its address."""
+    lines = [
+        shown("README.md", "source"),
+        "exec " + shown("README.md", "jupyter lab") + " --no-browser --ip 127.0.0.1",
+    ]
+    with subprocess.Popen(
+        ["bash", "-ec", "\n".join(lines)], cwd=folder, stderr=subprocess.PIPE, text=True
+    ) as server:
+        try:
+            yield next(
+                found[0] for line in server.stderr if (found := re.search(r"http://\S+/lab\?token=\w+", line))
+            )
+        finally:
+            server.send_signal(signal.SIGTERM)
+            server.communicate()
+
+
+@pytest.mark.browser
+def test_the_readme_leads_from_a_bare_clone_to_a_tutorial_in_jupyterlab(page, clone):
+    done = run(shown("README.md", "scripts/quickstart"), cwd=clone, timeout=1500)
     folder = Path(re.search("Report: (.*)", done.stdout)[1]).parent
     assert [record_of(folder / TUTORIALS[name].name)["error"] for name in CORE] == [None] * 4
     assert (clone / "logs").is_dir() and run("git", "status", "--short", cwd=clone).stdout == ""
+    with jupyter_lab(clone) as address:
+        page.set_default_timeout(180_000)
+        page.set_viewport_size({"width": 1200, "height": 9000})  # JupyterLab draws only the cells in view
+        page.goto(address.replace("/lab?", "/lab/tree/01_install.ipynb?"))
+        page.get_by_text("| Idle").wait_for()
+        page.get_by_role("menuitem", name="Run", exact=True).click()
+        page.get_by_text("Run All Cells", exact=True).click()
+        page.locator(".jp-OutputArea", has_text="assigned by the scheduler: none").wait_for()
+        assert (
+            page.locator(".jp-OutputArea img").count() == 1
+            and page.locator("details:not([open])").count() == 3
+        )
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_tutorial_runs_in_an_empty_folder(clone, source):
-    requirement = f"git+{clone.as_uri()}"
-    if source == "wheel":
-        run("uv", "build", "--out-dir", "dist", clone)  # through the sdist
-        (requirement,) = Path("dist").glob("*.whl")
-    run("uv", "venv", "--python", sys.executable, "env")
-    run("uv", "pip", "install", "--python", "env", requirement, timeout=1500)
+@pytest.mark.browser
+def test_from_a_wheel_the_whole_course_is_one_report_that_needs_no_network(page, clone):
+    run(
+        f"{sys.prefix}/bin/uv", "build", "--python", sys.executable, "--out-dir", "dist", clone
+    )  # through the sdist
     shutil.rmtree(clone)
-    Path("empty").mkdir()
-    run(Path("env/bin/jaxhpc").absolute(), "run", "jit", cwd="empty", env={"JAXHPC_SIMULATE_GPUS": "1"})
-    (report,) = Path("empty/runs").glob("*/02_jit.html")
-    assert "times as fast" in report.read_text()
+    (wheel,) = Path("dist").glob("*.whl")
+    lines = [shown("docs/install.md", 'pip install "${WHEEL}'), shown("README.md", "jaxhpc run --all")]
+    printed = in_a_new_environment(
+        *lines, shown("docs/install.md", "jaxhpc init"), WHEEL=str(wheel), JAXHPC_SIMULATE_GPUS="1"
+    )
+    assert "pip install 'jax[cuda13-local]'" in printed and "pip install jax-finufft" in printed
+    assert "usage" in run("jax-course/scripts/practice_cluster.sh", status=2).stderr
+    assert Path("jax-course/scripts/practice/condor_config").is_file()
+    read_the_report(page, Path(re.search("Report: (.*)", printed)[1]))
+
+
+def read_the_report(page, index):
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(index.as_uri())
+    assert page.locator("td", has_text="completed").count() == len(TUTORIALS)
+    page.locator("td a").first.click()
+    for number, source in enumerate(TUTORIALS.values(), 1):
+        page.wait_for_url(f"**/{source.stem}.html")
+        assert page.locator("[rel=prev]").count() == 2 * (number > 1)
+        assert page.eval_on_selector_all(
+            "main img", "all => all.length && all.every(i => i.naturalWidth > 400)"
+        )
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        answers = page.locator("details pre").all()
+        assert answers and not any(answer.is_visible() for answer in answers)
+        for fold in page.locator("summary").all():
+            fold.click()
+        assert all(answer.is_visible() for answer in answers)
+        prose = "".join(page.locator(".text_cell p").all_inner_texts())
+        assert "\\" not in prose and not re.search(r"\$[^(A-Z]", prose), "a formula was left as LaTeX"
+        if number < len(TUTORIALS):
+            page.locator("[rel=next]").first.click()
+    assert page.locator("math[display=block]").bounding_box()["height"] > 30
+    assert all(url.startswith(("file:", "data:")) for url in requested)
+
+
+def test_from_a_git_url_the_ci_recipe_runs_a_users_notebooks(clone):
+    ((_, workflow),) = [block for block in examples("docs/notebooks.md") if block[0] == "yaml"]
+    write_notebook("notebooks/a.ipynb", "import jax; assert jax.device_count() == 2")
+    settings = dict(re.findall(r'(JAXHPC_\w+): "(.*)"', workflow)) | dict.fromkeys(
+        ["URL", "JAXHPC_URL"], clone.as_uri()
+    )
+    in_a_new_environment(*re.findall("- run: (.*)", workflow), **settings)
+    assert record_of("report/a.ipynb")["error"] is None
+    for line in ['pip install "jaxhpc[', 'pip install ".[']:
+        lines = ["pip uninstall jaxhpc", "cd 'a clone'", shown("docs/install.md", line), "jaxhpc --version"]
+        assert in_a_new_environment(*lines, **settings).startswith("jaxhpc 0.")
 
 
 def install(clone, *options, status=0):
     return run(
         clone / "scripts/install.sh",
         *options,
-        env={"JUPYTER_DATA_DIR": "jupyter"},
         status=status,
         timeout=1700,
     )
@@ -67,7 +159,10 @@ def test_the_installer_can_be_run_twice(clone, tool):
             "JAX ran a kernel on the CPU"
             in install(clone, "--cuda=cpu", "--with", tool, "--prefix", "my env").stdout
         )
-    assert str(Path("my env/bin/python").absolute()) in Path("jupyter/kernels/jaxhpc/kernel.json").read_text()
+    assert (
+        str(Path("my env/bin/python").absolute())
+        in Path(".local/share/jupyter/kernels/jaxhpc/kernel.json").read_text()
+    )
     assert "holds other files" in install(clone, "--prefix", clone, status=2).stderr
     assert "Choose 13, 12 or cpu" in install(clone, "--cuda", "11", status=2).stderr
 

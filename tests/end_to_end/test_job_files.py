@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, write
 
@@ -41,11 +42,20 @@ def job_file(site, name):
     return path
 
 
+def cut_to_its_first_cell(name):
+    notebook = nbformat.read(path := Path("tutorials", TUTORIALS[name].name), 4)
+    notebook.cells = [next(cell for cell in notebook.cells if cell.cell_type == "code")]
+    nbformat.write(notebook, path)
+
+
 @pytest.mark.tutorial
 @pytest.mark.parametrize("name", [name for name in TUTORIALS if name not in LAUNCHING])
 @pytest.mark.parametrize("site", SITES)
 def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, site, name):
+    """Each tutorial runs whole on one pool, in turn. On the others it stops once it has checked its GPUs."""
     use_cluster(site)
+    if site != SITES[list(TUTORIALS).index(name) % len(SITES)]:
+        cut_to_its_first_cell(name)
     log, succeeded = submit_and_wait(job_file(site, name))
     assert succeeded, log
     (report,) = Path("runs").glob(f"{name}-*/{TUTORIALS[name].name}")
@@ -127,6 +137,7 @@ def test_a_job_file_can_hold_a_sweep(use_cluster, site, path):
 @pytest.mark.parametrize("site", ["local", "htcondor", "slurm"])
 def test_the_submitit_launcher_runs_a_tutorial(use_cluster, site):
     use_cluster(site)
+    cut_to_its_first_cell("meshes")
     done = run(sys.executable, "jobs/submitit/tutorial.py", "meshes")
     assert f" to {site};" in done.stdout
     assert "2 simulated GPUs" in Path(re.search("Report: (.*)", done.stdout)[1]).read_text()

@@ -39,6 +39,8 @@ from pathlib import Path
 options = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 do, began = options.get("--do", "finish"), time.time()
 print("doing", do)
+if do == "polite":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 Path(os.environ["JAXHPC_OUTPUT"], "started").touch()
 if do == "raise":
     raise ValueError("a bad " + "value")
@@ -47,7 +49,7 @@ if do == "hog":
 if do.startswith("kill"):
     os.kill(os.getppid() if do == "kill-all" else os.getpid(), signal.SIGKILL)
     time.sleep(60)
-while do in ("wait", "hog") and not Path("go").exists():
+while do in ("wait", "hog", "polite") and not Path("go").exists():
     time.sleep(0.1)
 time.sleep(float(options.get("--sleep", 0)))
 result = {"span": [began, time.time()], "argv": sys.argv[1:], "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
@@ -259,6 +261,29 @@ def test_an_evicted_task_is_not_a_failed_one(site):
         eventually(lambda: jaxhpc("logs", name).stdout.count("doing wait") == 2)
         write("go", "")
         assert waiting.wait(100) == 0
+
+
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+def test_a_script_that_exits_politely_on_a_signal_has_not_completed(site):
+    name = submit("work.py", "--set", "do=polite")
+    job = running(name)["job"]
+    Path("runs", name, "tasks/0/started").unlink()
+    jaxhpc("evict", name)
+    running(name)
+    jaxhpc("cancel", name)
+    eventually(lambda: job not in queued(site))
+    assert status(name)["state"] == "cancelled"
+
+
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+def test_a_task_that_is_requeued_after_it_completed_does_not_run_again(site):
+    name = submit("work.py", "--wait")
+    job = status(name)["tasks"][0]["job"]
+    eventually(lambda: job not in queued(site))
+    run("scontrol", "requeue", job)
+    eventually(lambda: job not in queued(site))
+    assert "Restarts=1" in run("scontrol", "show", "job", job).stdout
+    assert jaxhpc("logs", name).stdout.count("doing") == 1 and status(name)["state"] == "completed"
 
 
 @everywhere

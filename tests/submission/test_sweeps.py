@@ -92,3 +92,8 @@ def test_a_sweep_past_the_limit_is_refused_before_it_is_expanded():
         make_sweep([f"p{i}=0,1,2,3,4,5,6,7,8,9" for i in range(18)], None, {})
     with pytest.raises(BadInput, match="more than 100,000"):
         make_sweep([], write("big.csv", "a\n" + "1\n" * 100_001), {})
+
+
+def test_a_row_of_units_or_totals_is_remarked_on():
+    (note,) = make_sweep([], write("a.csv", "rate,name\n0.1,a\n0.2,b\nTotal,c\n"), {}).notes
+    assert "line 4: 'Total' is the only rate that is not a number" in note

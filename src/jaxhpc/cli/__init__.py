@@ -8,7 +8,7 @@ import typer
 
 from jaxhpc.cli import course, doctor, submitting, watching
 from jaxhpc.cli.messages import say
-from jaxhpc.cli.options import ArgumentsAfterDashes
+from jaxhpc.cli.options import ArgumentsAfterDashes, with_request
 from jaxhpc.errors import JaxhpcError, explained
 
 app = typer.Typer(
@@ -20,16 +20,16 @@ app = typer.Typer(
 )
 app.command()(course.init)
 app.command(cls=ArgumentsAfterDashes)(course.run)
-app.command(cls=ArgumentsAfterDashes)(course.jobfile)
-app.command(cls=ArgumentsAfterDashes)(submitting.submit)
+app.command(cls=ArgumentsAfterDashes)(with_request(course.jobfile))
+app.command(cls=ArgumentsAfterDashes)(with_request(submitting.submit))
 for command in (
     watching.status,
     watching.logs,
     watching.wait,
     watching.cancel,
     watching.evict,
-    submitting.retry,
-    submitting.lab,
+    with_request(submitting.retry),
+    with_request(submitting.lab, without="nodes"),
     doctor.doctor,
 ):
     app.command()(command)

@@ -1,5 +1,8 @@
 """Options that several commands share."""
 
+import inspect
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,14 +32,7 @@ SiteName = Annotated[
     ),
 ]
 Gpus = Annotated[str | None, _request_option("N", "GPUs on each node.")]
-Nodes = Annotated[str | None, _request_option("N", "Nodes, with one process on each.")]
-Cpus = Annotated[str | None, _request_option("N", "Cores on each node.")]
-Memory = Annotated[str | None, _request_option("SIZE", "Memory on each node, like 8G.")]
 Time = Annotated[str | None, _request_option("LIMIT", "Time limit, like 90m, 1h30m or 2-00:00:00.")]
-GpuMemory = Annotated[
-    str | None, _request_option("SIZE", "Only cards with this much memory or more, like 40G.")
-]
-GpuType = Annotated[str | None, _request_option("NAME", "Only cards of this model, like A100.")]
 MaxRunning = Annotated[str | None, typer.Option(metavar="N", help="The most tasks to run at a time.")]
 RunWord = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's name or folder, the start of its name, or last.")
@@ -59,6 +55,35 @@ Tasks = Annotated[
     typer.Option("--task", metavar="N", help="Only this task; give it again for more. They count from 0."),
 ]
 
+_REQUEST_OPTIONS = {
+    "gpus": Gpus,
+    "nodes": Annotated[str | None, _request_option("N", "Nodes, with one process on each.")],
+    "cpus": Annotated[str | None, _request_option("N", "Cores on each node.")],
+    "mem": Annotated[str | None, _request_option("SIZE", "Memory on each node, like 8G.")],
+    "time": Time,
+    "gpu_memory": Annotated[
+        str | None, _request_option("SIZE", "Only cards with this much memory or more, like 40G.")
+    ],
+    "gpu_type": Annotated[str | None, _request_option("NAME", "Only cards of this model, like A100.")],
+}
+
+
+def with_request(command: Callable[..., None], without: str = "") -> Callable[..., None]:
+    """Gives a command the options that `asked_request` reads. Typer finds options in a function's signature."""
+
+    @wraps(command)
+    def call(**given: Any) -> None:
+        command(**{name: value for name, value in given.items() if name not in _REQUEST_OPTIONS})
+
+    own = inspect.signature(command)
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
+        for name, option in _REQUEST_OPTIONS.items()
+        if name != without
+    ]
+    call.__signature__ = own.replace(parameters=[*own.parameters.values(), *added])  # type: ignore[attr-defined]
+    return call
+
 
 class ArgumentsAfterDashes(TyperCommand):
     """Keeps what follows `--` for the user's script, exactly as typed."""
@@ -77,7 +102,7 @@ def script_arguments(context: typer.Context) -> list[str]:
 
 
 def asked_request(context: typer.Context) -> "Request":
-    """The request options that were given. They are read by name, so each command lists those that it takes."""
+    """The request options that were given."""
     from jaxhpc.submission.request import RESOURCES, read_request
 
     return read_request({name: context.params.get(name) for name in RESOURCES})

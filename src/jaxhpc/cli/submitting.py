@@ -39,10 +39,12 @@ def _announce(run: "Run", tasks: int, as_json: bool) -> None:
     from jaxhpc.submission.request import describe_request
 
     last = run.submissions()[-1]
+    swept = ", ".join(run.parameters(0, None))
     site = last.provenance["profile"]["name"]
     site += "" if site == last.scheduler else f" ({last.scheduler})"
     print(
-        f"Submitted {run.name} to the {site} site: {counted(tasks, 'task')} with {describe_request(last.request)}.",
+        f"Submitted {run.name} to the {site} site: {counted(tasks, 'task')} with {describe_request(last.request)}."
+        + f" It sweeps {swept}." * bool(swept),
         file=sys.stderr if as_json else sys.stdout,
         flush=True,
     )
@@ -61,13 +63,6 @@ def submit(
     context: typer.Context,
     word: options.TargetWord,
     site_name: options.SiteName = None,
-    gpus: options.Gpus = None,
-    nodes: options.Nodes = None,
-    cpus: options.Cpus = None,
-    mem: options.Memory = None,
-    time: options.Time = None,
-    gpu_memory: options.GpuMemory = None,
-    gpu_type: options.GpuType = None,
     name: options.Name = None,
     settings: options.Settings = None,
     lists: options.SweepLists = None,
@@ -93,13 +88,6 @@ def retry(
     word: options.RunWord,
     numbers: options.Tasks = None,
     site_name: options.SiteName = None,
-    gpus: options.Gpus = None,
-    nodes: options.Nodes = None,
-    cpus: options.Cpus = None,
-    mem: options.Memory = None,
-    time: options.Time = None,
-    gpu_memory: options.GpuMemory = None,
-    gpu_type: options.GpuType = None,
     name: options.Name = None,
     settings: options.Settings = None,
     max_running: options.MaxRunning = None,
@@ -129,12 +117,6 @@ def retry(
 def lab(
     context: typer.Context,
     site_name: options.SiteName = None,
-    gpus: options.Gpus = None,
-    cpus: options.Cpus = None,
-    mem: options.Memory = None,
-    time: options.Time = None,
-    gpu_memory: options.GpuMemory = None,
-    gpu_type: options.GpuType = None,
     name: options.Name = None,
     attach: Annotated[
         str | None, typer.Option(metavar="RUN", help="Show how to reach a lab that was started earlier.")

@@ -42,7 +42,7 @@ def _supervise(run: Run, submission: Submission, disowned: Callable[[], bool]) -
         return 1
     earlier = [run.outcome(task, rank) for rank in range(place.ranks)]
     if all(
-        o and (o.submission, o.job, o.state) == (submission.number, place.job, "completed") for o in earlier
+        o and o.ran_to_its_end and (o.submission, o.job) == (submission.number, place.job) for o in earlier
     ):
         return 0  # Slurm 24.05 to 25.11 can requeue a job that was once preempted, after it has completed
     begun = Outcome(submission.number, place.job, socket.gethostname(), time.time())

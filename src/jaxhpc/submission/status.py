@@ -40,8 +40,10 @@ class Attempt:
         failed = [(rank, o) for rank, o in self.outcomes.items() if o.state == "failed" and not o.signalled]
         if failed:
             return min(failed, key=lambda pair: pair[1].failed_rank is not None)
-        completed = sum(outcome.state == "completed" for outcome in self.outcomes.values())
-        return (0, self.outcomes[0]) if completed == (self.submission.request.nodes or 1) else None
+        ranks = self.submission.request.nodes or 1
+        return (
+            (0, self.outcomes[0]) if sum(o.ran_to_its_end for o in self.outcomes.values()) == ranks else None
+        )
 
     def log(self, run: Run, rank: int) -> Path | None:
         return fill(run.log_pattern(self.submission), self.batch.id, self.index, rank) if self.batch else None
@@ -225,6 +227,9 @@ def _scheduler_view(attempt: Attempt, told: TaskState | None) -> TaskState:
     if told is None or told is _SILENT:
         running = any(outcome.state == "running" for outcome in attempt.outcomes.values())
         return replace(_SILENT, state="running" if running else "pending")
+    completed = sum(outcome.state == "completed" for outcome in attempt.outcomes.values())
+    if told.forgotten and completed == (submission.request.nodes or 1):
+        return TaskState("completed", exit_code=0)
     stopped = next((outcome for outcome in attempt.outcomes.values() if outcome.state == "failed"), None)
     if stopped and told.state == "failed" and not told.cause:
         return replace(told, reason=stopped.reason, exit_code=stopped.exit_code)

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -61,7 +62,16 @@ def read_sweep_file(path: Path) -> tuple[list[str], list[list[str]], list[str]]:
     table = [_values(row, columns, path) for row in body]
     if delimiter != ",":
         notes += _read_decimal_commas(table, body, delimiter, path)
-    return list(columns.values()), table, notes
+    return list(columns.values()), table, [*notes, *_lone_words(list(columns.values()), table, body, path)]
+
+
+def _lone_words(names: list[str], table: list[list[str]], body: list[_Row], path: Path) -> Iterator[str]:
+    """A row of units or of totals would otherwise pass for a task in silence."""
+    for name, values in zip(names, zip(*table, strict=True), strict=True):
+        words = list(islice((index for index, value in enumerate(values) if not _is_number(value)), 2))
+        if len(words) == 1 and len(values) > 2:
+            where = f"{path}, line {body[words[0]].line}"
+            yield f"{where}: {values[words[0]]!r} is the only {name} that is not a number. It was taken as a task."
 
 
 def _fit(text: str, delimiter: str) -> tuple[bool, int]:

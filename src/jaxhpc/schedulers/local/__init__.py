@@ -13,10 +13,5 @@ from jaxhpc.schedulers.local.queue import (
 )
 from jaxhpc.schedulers.local.script import render
 
-__all__ = [
-    "cancel", "evict", "explain", "failed_rank", "largest_array", "limit_was_raised", "machines", "place",
-    "refuse_impossible", "render", "requeue", "states", "submit", "will_run_again",
-]  # fmt: skip
-
 SUFFIX = ".sh"
 SUBMIT = "bash"

@@ -5,10 +5,5 @@ from jaxhpc.schedulers.slurm.inside import failed_rank, limit_was_raised, place,
 from jaxhpc.schedulers.slurm.pool import machines, refuse_impossible
 from jaxhpc.schedulers.slurm.queue import cancel, evict, explain, largest_array, states, submit
 
-__all__ = [
-    "cancel", "evict", "explain", "failed_rank", "largest_array", "limit_was_raised", "machines", "place",
-    "refuse_impossible", "render", "requeue", "states", "submit", "will_run_again",
-]  # fmt: skip
-
 SUFFIX = ".sbatch"
 SUBMIT = "sbatch"
