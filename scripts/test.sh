@@ -87,12 +87,12 @@ fi
 
 other_environments() {
     make_environment oldest 3.11 test
-    run_pytest oldest -m oldest_too
+    run_pytest oldest --numprocesses 2 -m 'oldest_too and not compiler'
     # Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
     make_environment newest-compiler 3.12 test,preflight
     make_environment oldest-compiler 3.11 test,preflight
-    JAX_PLATFORMS=cpu run_pytest newest-compiler -m compiler
-    JAX_PLATFORMS=cpu run_pytest oldest-compiler -m compiler tests/perf/test_preflight.py
+    JAX_PLATFORMS=cpu run_pytest newest-compiler --numprocesses 2 -m compiler
+    JAX_PLATFORMS=cpu run_pytest oldest-compiler --numprocesses 2 -m 'oldest_too and compiler'
 }
 
 # Side by side, since a test on a scheduler mostly waits.

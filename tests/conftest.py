@@ -2,6 +2,7 @@ import fcntl
 import os
 import re
 import shutil
+import signal
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -26,6 +27,9 @@ CLUSTERS = {
     "slurm-to-stop": ("slurm", "MessageTimeout=3", False),
     "slurm-no-accounting": ("slurm", "MaxArraySize=4\nMinJobAge=2", False),
 }
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 try:
     from hypothesis import settings
@@ -55,6 +59,8 @@ def clean_start(tmp_path, monkeypatch):
         ]
         os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *folders])
         os.environ["VIRTUAL_ENV"] = sys.prefix
+        # Tests share the cores, so a library's idle threads must sleep, and not spin.
+        os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="PASSIVE")
         os.environ["JAXHPC_LOCAL_QUEUE"] = f"test-{os.getpid()}"
         yield
 

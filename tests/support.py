@@ -9,7 +9,6 @@ import sys
 import time
 from pathlib import Path
 
-import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -58,10 +57,12 @@ def python(code, **options):
 
 def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.2)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        assert asked < deadline, f"still false after {seconds} s"
+        time.sleep(min(2, 0.2 + 2 * (time.monotonic() - asked)))  # a costly look must not starve the job
 
 
 def write(path, text):
@@ -72,10 +73,23 @@ def write(path, text):
 
 
 def write_notebook(path, *sources, parameters=None, **metadata):
-    cells = [nbformat.v4.new_code_cell(source) for source in sources]
-    if parameters:
-        cells.insert(0, nbformat.v4.new_code_cell(parameters, metadata={"tags": ["parameters"]}))
-    return write(path, nbformat.writes(nbformat.v4.new_notebook(cells=cells, metadata=metadata)))
+    tagged = [(parameters, ["parameters"])] * bool(parameters) + [(source, []) for source in sources]
+    unrun = {"cell_type": "code", "outputs": [], "execution_count": None}
+    cells = [
+        {**unrun, "id": f"cell-{number}", "source": source, "metadata": {"tags": tags}}
+        for number, (source, tags) in enumerate(tagged)
+    ]
+    return write(
+        path, json.dumps({"nbformat": 4, "nbformat_minor": 5, "metadata": metadata, "cells": cells}, indent=1)
+    )
+
+
+def shorten(tutorial):
+    """Keeps a tutorial's text and its first cell, which checks the GPUs."""
+    notebook = json.loads((path := Path("tutorials", TUTORIALS[tutorial].name)).read_text())
+    for cell in [cell for cell in notebook["cells"] if cell["cell_type"] == "code"][1:]:
+        cell["source"] = []
+    path.write_text(json.dumps(notebook))
 
 
 def record_of(notebook):
@@ -123,16 +137,31 @@ def spy_on(*tools):
     return lambda: log.read_text().split()
 
 
+def in_this_process(*arguments, status=0):
+    """What a command prints. Starting Python for each of the thousands of looks at a run would take minutes."""
+    from typer.testing import CliRunner  # not at the top: the GPU tests need only pytest
+
+    from jaxhpc.cli import app
+
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert done.exit_code == status, f"{arguments}\n{done.output[-3000:]}"
+    return done.stdout
+
+
 def submit(*arguments, **options):
     return json.loads(jaxhpc("submit", "--json", *arguments, **options).stdout)["run"]
 
 
-def status(run_name, **options):
-    return json.loads(jaxhpc("status", run_name, "--json", **options).stdout)
+def status(run_name):
+    return json.loads(in_this_process("status", run_name, "--json"))
 
 
 def finished(run_name, exit_status=0):
-    return json.loads(jaxhpc("wait", run_name, "--json", status=exit_status).stdout)["tasks"]
+    return json.loads(in_this_process("wait", run_name, "--json", status=exit_status))["tasks"]
+
+
+def logs(run_name):
+    return in_this_process("logs", run_name)
 
 
 def examples(page):

@@ -5,10 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from support import CORE, ROOT, TUTORIALS, jaxhpc, run
-from typer.testing import CliRunner
-
-from jaxhpc.cli import app
+from support import CORE, ROOT, TUTORIALS, in_this_process, jaxhpc, run
 
 JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch"}
 
@@ -79,10 +76,7 @@ def test_has_the_common_shape(name):
 @pytest.mark.parametrize("site", JOB_FILES)
 def test_job_files_are_what_jobfile_prints(site):
     committed = {path.name: path.read_text() for path in (ROOT / "jobs" / site).iterdir()}
-    printed = {
-        name + JOB_FILES[site]: CliRunner().invoke(app, ["jobfile", name, "--site", site]).stdout
-        for name in TUTORIALS
-    }
+    printed = {name + JOB_FILES[site]: in_this_process("jobfile", name, "--site", site) for name in TUTORIALS}
     assert committed == printed, "run scripts/write_job_files.sh"
     for text in committed.values():
         assert not re.search(r"""[\s='"]/\w""", text), "an absolute path"

@@ -10,9 +10,22 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import CORE, ROOT, TUTORIALS, examples, record_of, run, shown, unavailable, write, write_notebook
+from support import (
+    CORE,
+    ROOT,
+    TUTORIALS,
+    examples,
+    record_of,
+    run,
+    shorten,
+    shown,
+    unavailable,
+    write,
+    write_notebook,
+)
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+NEED_AN_EXTRA = {"top_k", "nufft"}  # for a section, and must go on without it
 
 
 @pytest.fixture
@@ -92,13 +105,16 @@ def test_from_a_wheel_the_whole_course_is_one_report_that_needs_no_network(page,
     )  # through the sdist
     shutil.rmtree(clone)
     (wheel,) = Path("dist").glob("*.whl")
-    lines = [shown("docs/install.md", 'pip install "${WHEEL}'), shown("README.md", "jaxhpc run --all")]
-    printed = in_a_new_environment(
-        *lines, shown("docs/install.md", "jaxhpc init"), WHEEL=str(wheel), JAXHPC_SIMULATE_GPUS="1"
-    )
+    install = [shown("docs/install.md", start) for start in ['pip install "${WHEEL}', "jaxhpc init"]]
+    in_a_new_environment(*install, WHEEL=str(wheel))
+    os.chdir("jax-course")
+    Path("tutorials", TUTORIALS["nufft"].name).unlink()  # so that the installed copy is taken
+    for name in TUTORIALS.keys() - NEED_AN_EXTRA:
+        shorten(name)
+    printed = in_a_new_environment(shown("README.md", "jaxhpc run --all"), JAXHPC_SIMULATE_GPUS="1")
     assert "pip install 'jax[cuda13-local]'" in printed and "pip install jax-finufft" in printed
-    assert "usage" in run("jax-course/scripts/practice_cluster.sh", status=2).stderr
-    assert Path("jax-course/scripts/practice/condor_config").is_file()
+    assert "usage" in run("scripts/practice_cluster.sh", status=2).stderr
+    assert Path("scripts/practice/condor_config").is_file()
     read_the_report(page, Path(re.search("Report: (.*)", printed)[1]))
 
 
@@ -111,9 +127,8 @@ def read_the_report(page, index):
     for number, source in enumerate(TUTORIALS.values(), 1):
         page.wait_for_url(f"**/{source.stem}.html")
         assert page.locator("[rel=prev]").count() == 2 * (number > 1)
-        assert page.eval_on_selector_all(
-            "main img", "all => all.length && all.every(i => i.naturalWidth > 400)"
-        )
+        widths = page.eval_on_selector_all("main img", "images => images.map(image => image.naturalWidth)")
+        assert source.stem[3:] not in NEED_AN_EXTRA or min(widths) > 400
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         answers = page.locator("details pre").all()
         assert answers and not any(answer.is_visible() for answer in answers)

@@ -4,14 +4,15 @@ import json
 import os
 import re
 import sys
+from itertools import product
 from pathlib import Path
 
-import nbformat
 import pytest
-from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, write
+from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, shorten, write
 
 pytestmark = pytest.mark.cluster
 SITES = ["htcondor", "orangegrid", "slurm"]
+WHOLE_IN_CI = {("htcondor", "meshes"), ("orangegrid", "install"), ("slurm", "offloading"), ("slurm", "jobs")}
 LAUNCHING = {"multi_node": 2, "checkpoints": 1}  # their job files run a script, on this many nodes
 
 
@@ -42,20 +43,26 @@ def job_file(site, name):
     return path
 
 
-def cut_to_its_first_cell(name):
-    notebook = nbformat.read(path := Path("tutorials", TUTORIALS[name].name), 4)
-    notebook.cells = [next(cell for cell in notebook.cells if cell.cell_type == "code")]
-    nbformat.write(notebook, path)
+def job_file_cases():
+    """CI runs every job file, but most with a shortened notebook: test_tutorials.py has run it whole."""
+    for site, name in product(SITES, (name for name in TUTORIALS if name not in LAUNCHING)):
+        if (site, name) not in WHOLE_IN_CI:
+            yield pytest.param(site, name, False, id=f"{site}-{name}-short")
+        yield pytest.param(
+            site,
+            name,
+            True,
+            marks=[] if (site, name) in WHOLE_IN_CI else pytest.mark.slow,
+            id=f"{site}-{name}",
+        )
 
 
 @pytest.mark.tutorial
-@pytest.mark.parametrize("name", [name for name in TUTORIALS if name not in LAUNCHING])
-@pytest.mark.parametrize("site", SITES)
-def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, site, name):
-    """Each tutorial runs whole on one pool, in turn. On the others it stops once it has checked its GPUs."""
+@pytest.mark.parametrize(("site", "name", "whole"), list(job_file_cases()))
+def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, site, name, whole):
     use_cluster(site)
-    if site != SITES[list(TUTORIALS).index(name) % len(SITES)]:
-        cut_to_its_first_cell(name)
+    if not whole:
+        shorten(name)
     log, succeeded = submit_and_wait(job_file(site, name))
     assert succeeded, log
     (report,) = Path("runs").glob(f"{name}-*/{TUTORIALS[name].name}")
@@ -137,7 +144,7 @@ def test_a_job_file_can_hold_a_sweep(use_cluster, site, path):
 @pytest.mark.parametrize("site", ["local", "htcondor", "slurm"])
 def test_the_submitit_launcher_runs_a_tutorial(use_cluster, site):
     use_cluster(site)
-    cut_to_its_first_cell("meshes")
+    shorten("meshes")
     done = run(sys.executable, "jobs/submitit/tutorial.py", "meshes")
     assert f" to {site};" in done.stdout
     assert "2 simulated GPUs" in Path(re.search("Report: (.*)", done.stdout)[1]).read_text()

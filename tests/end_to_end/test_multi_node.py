@@ -14,6 +14,7 @@ from support import (
     evict,
     finished,
     jaxhpc,
+    logs,
     queued,
     run,
     status,
@@ -156,7 +157,7 @@ def test_a_cancelled_job_stays_cancelled_and_retry_resumes(site):
     name = submit(write("s.py", TRAIN), "--nodes", "2")
     eventually(Path("stepped").exists)
     jaxhpc("evict", name)
-    eventually(lambda: jaxhpc("logs", name).stdout.count("\nstart ") == 4)
+    eventually(lambda: logs(name).count("\nstart ") == 4)
     job = status(name)["tasks"][0]["job"]
     jaxhpc("cancel", name)
     eventually(lambda: site == "local" or job not in queued(site), 60)
@@ -206,7 +207,7 @@ def test_a_job_that_is_preempted_with_grace_time_leaves_at_once_and_completes_on
     eventually(Path("stepped").exists)
     job = status(name)["tasks"][0]["job"]
     evict(site, job)
-    eventually(lambda: "resuming from step" in jaxhpc("logs", name).stdout, 100)
+    eventually(lambda: "resuming from step" in logs(name), 100)
     write("go", "")
     finished(name)
     eventually(lambda: job not in queued(site))

@@ -18,6 +18,7 @@ from support import (
     finished,
     hold,
     jaxhpc,
+    logs,
     queued,
     run,
     spy_on,
@@ -258,7 +259,7 @@ def test_an_evicted_task_is_not_a_failed_one(site):
     name = submit("work.py", "--set", "do=wait")
     evict(site, running(name)["job"])
     with subprocess.Popen([sys.executable, "-m", "jaxhpc", "wait", name]) as waiting:
-        eventually(lambda: jaxhpc("logs", name).stdout.count("doing wait") == 2)
+        eventually(lambda: logs(name).count("doing wait") == 2)
         write("go", "")
         assert waiting.wait(100) == 0
 

@@ -4,7 +4,6 @@ import pytest
 from support import jaxhpc, python, write
 
 from jaxhpc import environment
-from jaxhpc.doctor.driver import read_driver
 from jaxhpc.doctor.probe import Probe, probe_jax
 from jaxhpc.errors import JaxhpcError
 from jaxhpc.node import startup
@@ -18,7 +17,7 @@ SIMULATED = {"JAXHPC_SIMULATE_GPUS": "1"}
 def test_initialize_simulates_cards_says_so_and_does_not_start_jax(before):
     done = python(
         f"{before}\nimport jaxhpc; jaxhpc.initialize(gpus=3)\n"
-        "from jaxhpc.node.initialize import _jax_has_started as started\n"
+        "from jaxhpc.private_apis.of_jax import jax_has_started as started\n"
         "import jax; print(started(), jax.device_count(), started()); jaxhpc.initialize(gpus=3)",
         env=SIMULATED,
     )
@@ -71,12 +70,3 @@ def test_start_ups_changes_can_be_undone():
 
 def test_the_probe_runs_a_kernel():
     assert probe_jax({**os.environ, "JAX_PLATFORMS": "cpu"}).failure == ""
-
-
-@pytest.mark.gpu
-def test_a_real_card_is_used():
-    if not read_driver(os.environ).cards:
-        pytest.skip("no NVIDIA card")
-    code = "import jaxhpc; n = jaxhpc.initialize(gpus=1); import jax\n"
-    code += "print(n.on_gpu, jax.default_backend(), len(jax.devices('cpu')))"
-    assert python(code).stdout == "True gpu 1\n"

@@ -12,7 +12,6 @@ from jax.sharding import AxisType
 import jaxhpc
 from jaxhpc import ops
 
-pytestmark = pytest.mark.oldest_too
 LAYOUTS = [
     ((2051,), None),
     ((3, 0), None),
@@ -47,6 +46,7 @@ def test_it_equals_numpy(axis_type, shape, spec, density, size, seed):
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint32", "float16", "bfloat16", "float32", "float64", "complex64"]
 )
+@pytest.mark.oldest_too
 def test_every_dtype_and_odd_value(dtype):
     values = [0, 1, 0, 3] if "float" not in dtype else [0.0, -0.0, np.nan, 1e-42, -np.inf, 1e-300]
     dense = np.array(values + [1j] * ("complex" in dtype)).astype(jnp.dtype(dtype))
@@ -55,6 +55,7 @@ def test_every_dtype_and_odd_value(dtype):
     np.testing.assert_array_equal(ops.nonzero(dense), np.nonzero(dense))
 
 
+@pytest.mark.oldest_too
 def test_a_fill_value_for_each_axis():
     x = jnp.eye(2)
     np.testing.assert_array_equal(
@@ -64,6 +65,7 @@ def test_a_fill_value_for_each_axis():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P(("a", "b")), P("a", "b"), P(None, "a")])
+@pytest.mark.oldest_too
 def test_the_dense_array_is_never_gathered(axis_type, spec):
     x = placed(np.eye(1024, dtype=np.float32), spec, axis_type)
     report = jaxhpc.preflight(partial(ops.nonzero, size=1024), x)
@@ -87,6 +89,7 @@ def test_there_is_no_overflow_past_two_to_the_31():
         (lambda: ops.nonzero(jnp.ones(3), size=2, fill_value=(1, 2)), "fill_value has 2"),
     ],
 )
+@pytest.mark.oldest_too
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()

@@ -11,7 +11,6 @@ from jax.sharding import AxisType
 
 from jaxhpc import ops
 
-pytestmark = pytest.mark.oldest_too
 SPECIAL = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1e-42, -1e-42])
 SHAPES = [
     ((13, 20_481), 10),
@@ -33,7 +32,17 @@ def assert_same(found, expected):
         )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64", "int32", "uint8"])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        pytest.param("float32", marks=pytest.mark.oldest_too),
+        "bfloat16",
+        "float16",
+        "float64",
+        "int32",
+        "uint8",
+    ],
+)
 @settings(max_examples=25)
 @given(
     st.sampled_from(SHAPES),
@@ -52,6 +61,7 @@ def test_it_equals_lax_top_k_bit_for_bit(dtype, case, spread, share, specials, n
         assert_same(ops.top_k(x, k), lax.top_k(x, k))
 
 
+@pytest.mark.oldest_too
 def test_vmap_and_grad():
     x = jax.random.normal(jax.random.key(0), (2, 270_000)).round(1)
     assert_same(jax.vmap(partial(ops.top_k, k=5))(x), lax.top_k(x, 5))
@@ -63,6 +73,7 @@ def test_vmap_and_grad():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.oldest_too
 def test_sharded_rows_stay_where_they_are(axis_type):
     x = jax.random.normal(jax.random.key(0), (12, 30_001))
     sharded = jax.device_put(
@@ -77,6 +88,7 @@ def test_sharded_rows_stay_where_they_are(axis_type):
     assert not any("30001" in line for line in gathered)
 
 
+@pytest.mark.oldest_too
 def test_too_large_a_k_is_refused():
     with pytest.raises(ValueError, match="k"):
         ops.top_k(jnp.ones(3), 4)

@@ -70,6 +70,7 @@ TRAPS = [
 
 
 @pytest.mark.parametrize(("code", "slow", "mended"), TRAPS)
+@pytest.mark.oldest_too
 def test_each_trap_is_found_at_its_line_and_not_once_mended(code, slow, mended):
     (finding,) = preflight(*slow, gpu="A100-80GB").findings
     lines, first = inspect.getsourcelines(slow[0])
@@ -130,6 +131,7 @@ def test_ordinary_programs_get_no_finding(name):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.oldest_too
 def test_sharded_bytes_and_collectives_agree_with_arithmetic(axis_type):
     x = shape(4096, 1024, split=("x",), mesh=AbstractMesh((2,), ("x",), axis_types=(axis_type,)))
     report = preflight(lambda x: {"twice": 2 * x, "sum": x.sum(0)}, x, gpu="H100", gpus=4)
@@ -161,6 +163,7 @@ def test_a_jitted_functions_donation_statics_and_shardings_are_honoured():
 
 
 @pytest.mark.parametrize("donate", [(), (1,)])
+@pytest.mark.oldest_too
 def test_arguments_on_the_host_are_counted_there(donate):
     parked = shape(1024, 2048, split=("x",), kind="pinned_host")
     update = jax.jit(

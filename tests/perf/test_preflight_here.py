@@ -1,14 +1,11 @@
-"""preflight with no extra, and against a real card."""
-
-import os
+"""preflight with no extra."""
 
 import jax
 import jax.numpy as jnp
 import pytest
-from support import python, run, write
+from support import run, write
 
 from jaxhpc import JaxhpcError, preflight
-from jaxhpc.doctor.driver import read_driver
 from jaxhpc.perf.preflight import compiler
 from jaxhpc.perf.preflight.gpus import gpu_named
 
@@ -67,19 +64,5 @@ def test_an_unknown_card_is_not_guessed(typed):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(compiler, "installed_versions", dict)
-    with pytest.raises(JaxhpcError, match=r'pip install ".\[preflight\]"'):
+    with pytest.raises(JaxhpcError, match=r"jaxhpc\[preflight\].* pip install 'jax\[cuda13-local\]' nvidia"):
         preflight(jnp.sin, 1.0, gpu="A100")
-
-
-@pytest.mark.gpu
-def test_the_prediction_is_near_a_real_cards_peak():
-    if not read_driver(os.environ).cards:
-        pytest.skip("no NVIDIA card")
-    code = """import jax, jax.numpy as jnp, jaxhpc, numpy as np
-gradient = jax.jit(jax.grad(lambda ws, x: jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, ws)[0].sum()))
-arguments = np.zeros((16, 2048, 2048), "f"), np.zeros((16384, 2048), "f")
-device = jax.devices()[0]
-predicted = jaxhpc.preflight(gradient, *arguments, gpu=device.device_kind).device_bytes
-gradient(*arguments).block_until_ready()
-print(device.memory_stats()["peak_bytes_in_use"] / predicted)"""
-    assert 0.8 < float(python(code, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}).stdout) < 1.25

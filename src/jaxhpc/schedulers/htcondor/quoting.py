@@ -41,9 +41,8 @@ def _word(text: str | Pattern, what: str) -> str:
     return escaped if re.fullmatch(r"[\w./:=,+@-]+", escaped, re.ASCII) else f"'{escaped}'"
 
 
-def arguments(words: Iterable[str | Pattern], macro: str = "") -> str:
-    """`macro` is a first word that condor_submit is to expand."""
-    return '"' + " ".join([f"'{macro}'"] * bool(macro) + [_word(word, "An argument") for word in words]) + '"'
+def arguments(words: Iterable[str | Pattern]) -> str:
+    return '"' + " ".join(_word(word, "An argument") for word in words) + '"'
 
 
 def environment(variables: Mapping[str, str]) -> str:

@@ -15,7 +15,6 @@ _PASSED_ON = ("HOME", "USER", "PATH", "LANG", "LD_LIBRARY_PATH", "JAXHPC_RUNS", 
 _ALSO_PASSED_ON = ("LOGNAME", "LC_ALL", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDOR_CONFIG")
 _FAMILIES_PASSED_ON = ("JAX_", "XLA_", "NCCL_", "JAXHPC_")
 
-_ENV, _ACTIVE_PYTHON = "/usr/bin/env", "$(env_dir)/bin/python"
 _ACTIVE_ENVIRONMENT = """\
 # Python comes from the venv or conda environment that is active when you submit.
 conda = $ENV(CONDA_PREFIX:)
@@ -77,11 +76,14 @@ def _program(job: Job) -> Lines:
         executable, line = "/bin/bash", quoting.arguments(["-c", "; ".join(script), *logs])
     # Older versions start a program under the name condor_exec, and Python then cannot find its environment.
     elif job.python:
-        executable, line = _ENV, quoting.arguments([job.python, *job.arguments])
-    elif job.site.gpu_attributes == "flat":  # the sign of such a version
-        executable, line = _ENV, quoting.arguments(job.arguments, macro=_ACTIVE_PYTHON)
+        executable, line = "/usr/bin/env", quoting.arguments([job.python, *job.arguments])
+    elif job.site.gpu_attributes == "flat" and job.arguments[:2] == [
+        "-m",
+        "jaxhpc",
+    ]:  # the sign of such a version
+        executable, line = "$(env_dir)/bin/jaxhpc", quoting.arguments(job.arguments[2:])
     else:
-        executable, line = _ACTIVE_PYTHON, quoting.arguments(job.arguments)
+        executable, line = "$(env_dir)/bin/python", quoting.arguments(job.arguments)
     return {
         "batch_name": quoting.bare(job.name, "The job's name"),
         "executable": executable,
