@@ -9,6 +9,8 @@ from jaxhpc.errors import BadInput
 
 SIMULATE = "JAXHPC_SIMULATE_GPUS"
 OUTPUT = "JAXHPC_OUTPUT"
+ARGUMENTS = "JAXHPC_ARGUMENTS"
+"""The work's parameters and arguments, as typed."""
 LOCAL_PLACE = "JAXHPC_LOCAL_PLACE"
 _UNDO = "JAXHPC_UNDO"
 

@@ -28,7 +28,8 @@ def parse_settings(settings: Iterable[str], option: str = "--set") -> dict[str, 
     for setting in settings:
         name, equals, value = setting.partition("=")
         if not equals:
-            raise BadInput(f"{option} {setting!r} has no '='. Write {option} NAME=VALUE.")
+            other = " For a table, use --sweep-file." * (option == "--sweep")
+            raise BadInput(f"{option} {setting!r} has no '='. Write {option} NAME=VALUE.{other}")
         name = check_parameter_name(name.strip(), option)
         if name in parameters:
             raise BadInput(f"{option} gives {name!r} twice. Keep one.")

@@ -15,6 +15,7 @@ from jaxhpc.schedulers.states import Batch, Cause, State
 
 FORMAT = 1
 Record = TypeVar("Record")
+_TIME_STAMP = re.compile(r"-\d{8}-\d{6}")
 _IF_DELETED = (
     "A deleted run's tasks stop, but those that wait stay in the queue: see condor_q, or squeue --me."
 )
@@ -213,11 +214,14 @@ def all_runs() -> Iterator[Run]:
 
 def find_run(word: str) -> Run:
     """`word` is a run's name, its folder, the start of just one run's name, or `last`."""
-    for folder in (runs_folder() / word, Path(word).absolute()):
+    inside = Path(word).absolute().parents if "/" in word and Path(word).exists() else ()
+    for folder in (runs_folder() / word, Path(word).absolute(), *inside):
         if word and (folder / "run.json").is_file():
             return Run(folder.resolve())
     runs = list(all_runs())
-    matches = runs[:1] if word == "last" else [run for run in runs if word and run.name.startswith(word)]
+    starting = [run for run in runs if word and run.name.startswith(word)]
+    named = [run for run in starting if _TIME_STAMP.match(run.name, len(word))]
+    matches = runs[:1] if word == "last" else named or starting
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -234,6 +238,6 @@ def find_run(word: str) -> Run:
         if runs
         else "Go to the folder that you submitted from."
     )
-    if re.search(r"-\d{8}-\d{6}", word):  # a whole name, so it was once there
+    if _TIME_STAMP.search(word):  # a whole name, so it was once there
         advice += f" {_IF_DELETED}"
     raise BadInput(f"There is no run {word!r} in {runs_folder()}. {advice}")

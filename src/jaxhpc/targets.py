@@ -128,6 +128,8 @@ def find_target(word: str) -> Target:
     for name, tutorial in tutorials.items():
         if word in (name, tutorial.stem):
             return Target(name, tutorial)
-    raise BadInput(
-        f"{word!r} is not a tutorial, an .ipynb notebook or a .py script. {suggest(word, tutorials)}"
+    meant = next(
+        (f"{word}{suffix}" for suffix in (".py", ".ipynb") if Path(f"{path}{suffix}").is_file()), None
     )
+    advice = f"Did you mean {meant!r}?" if meant else suggest(word, tutorials)
+    raise BadInput(f"{word!r} is not a tutorial, an .ipynb notebook or a .py script. {advice}")

@@ -102,6 +102,8 @@ def test_a_failed_script_gives_status_1():
         (["plain.ipynb", "--out", "."], "would overwrite"),
         (["plain.ipynb", "--", "x"], "takes no arguments"),
         (["jit", "--gpus", "two"], "whole number"),
+        (["plain"], "Did you mean 'plain.ipynb'"),
+        (["plain.ipynb", "--rate", "1"], "write --set rate=VALUE"),
         (["plain.ipynb", "--out", "broken.ipynb"], "is a file"),
         (["plain.ipynb", "--sweep", "a=1,2"], "submit it"),
         (["~nobody-here/a.py"], "no file"),

@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from support import eventually, finished, jaxhpc, process_exists, python, run, status, submit, write
+from support import eventually, finished, jaxhpc, logs, process_exists, python, run, status, submit, write
 
 from jaxhpc.processor import usable_cores
 from jaxhpc.submission.following import _start_of_last_lines
@@ -192,3 +192,34 @@ def test_what_one_tasks_retry_changes_does_not_reach_another():
     jaxhpc("retry", name, "--task", "0", "--set", "a=new", "--wait", status=1)
     jaxhpc("retry", name, "--task", "1")
     assert [task["parameters"]["a"] for task in finished(name, 1)] == ["new", "old"]
+
+
+def test_a_runs_own_name_comes_before_a_longer_one_and_a_path_inside_it_will_do():
+    write("s.py", "")
+    short, long = submit("s.py", "--name", "fit"), submit("s.py", "--name", "fit2", "--wait")
+    assert (status("fit")["run"], status(f"runs/{long}/tasks")["run"]) == (short, long)
+    finished(short)
+    assert jaxhpc("cancel", "fit", "fit2").stdout.count("had already ended") == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        (
+            "import argparse; argparse.ArgumentParser().parse_args()",
+            "unrecognized arguments: --a 1\nSubmit a new run",
+        ),
+        ("open('data.txt')", "'data.txt'\nIt started in /"),
+    ],
+)
+def test_a_newcomers_failure_gets_the_step_that_mends_it(code, advice):
+    assert advice in finished(submit(write("s.py", code), "--set", "a=1"), 1)[0]["reason"]
+
+
+def test_other_parameters_on_old_checkpoints_are_warned_of_and_afresh_sets_them_aside():
+    code = "import jaxhpc, sys\nwith jaxhpc.Checkpointer() as c:\n    _, step = c.restore([0])\n    c.update(step + 1, [0])\n"
+    finished(name := submit(write("s.py", code + "sys.exit(f'from step {step}')"), "--set", "rate=9"), 1)
+    assert "retry with --afresh" in jaxhpc("retry", name, "--set", "rate=1", "--wait", status=1).stderr
+    assert "begun with `--rate 9`, and go on with `--rate 1`" in logs(name)
+    assert "warning" not in jaxhpc("retry", name, "--set", "rate=2", "--afresh", "--wait", status=1).stderr
+    assert "from step 0" in logs(name) and Path("runs", name, "tasks/0.before-3/checkpoints/2").is_dir()

@@ -91,7 +91,14 @@ class ArgumentsAfterDashes(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
         ctx.meta["script_arguments"] = args[end + 1 :]
-        return super().parse_args(ctx, args[:end])
+        try:
+            return super().parse_args(ctx, args[:end])
+        except Exception as error:  # its class has moved between versions of Typer
+            if option := type(error).__name__ == "NoSuchOption" and getattr(error, "option_name", None):
+                say(
+                    f"if {option} is your script's, write --set {option.lstrip('-')}=VALUE, or put it after --"
+                )
+            raise
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- ARGS]"]

@@ -95,6 +95,9 @@ def retry(
     fresh_code: Annotated[
         bool, typer.Option("--fresh-code", help="Take today's code, not the frozen copy.")
     ] = False,
+    afresh: Annotated[
+        bool, typer.Option("--afresh", help="Set each task's outputs and checkpoints aside first.")
+    ] = False,
     wait: Wait = False,
     as_json: options.Json = False,
 ) -> None:
@@ -104,12 +107,13 @@ def retry(
 
     run = find_run(word)
     with on_ctrl_c(_INTERRUPTED):
-        tasks = submission.retry(run, numbers or (), _choices(context), fresh_code, warn)
+        tasks = submission.retry(run, numbers or (), _choices(context), fresh_code, afresh, warn)
     if tasks:
         _announce(run, len(tasks), as_json)
     else:
+        which = "the tasks that you chose" if numbers else f"the tasks of {run.name}"
         say(
-            f"Nothing to retry: no {'such ' if numbers else ''}task of {run.name} has failed, been cancelled or is held."
+            f"Nothing to retry: {which} have completed, or still wait or run. To change their request, cancel them first."
         )
     _finish(run, wait, as_json)
 

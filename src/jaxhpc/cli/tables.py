@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import sys
 import textwrap
 from collections import Counter, defaultdict
@@ -121,7 +122,8 @@ def print_status(runs: Runs) -> None:
         time = "" if seconds is None else duration(seconds)
         table.append([*map(_cell, row), time, f"{task.peak_mb:,} MB" if task.peak_mb else ""])
     for run, tasks in runs.items():
-        print(f"{run.name}: {summary(tasks)}")
+        given = f" (with {shlex.join(run.description.arguments)})" * bool(run.description.arguments)
+        print(printable(f"{run.name}: {summary(tasks)}{given}"))
     print()
     print_table(table)
     for run, tasks in runs.items():

@@ -144,18 +144,19 @@ def wait(word: options.RunWord, as_json: options.Json = False) -> None:
     raise typer.Exit(0 if run_state(tasks) == "completed" else 1)
 
 
-def cancel(word: options.RunWord, numbers: options.Tasks = None) -> None:
+def cancel(
+    words: Annotated[list[str], typer.Argument(metavar="RUN...", help="Each a name, a folder, or last.")],
+    numbers: options.Tasks = None,
+) -> None:
     """Cancel the tasks that have not ended. Their logs and outputs stay."""
     from jaxhpc.records import find_run
     from jaxhpc.submission import stopping
 
-    run = find_run(word)
-    stopped = stopping.cancel(run, numbers or ())
-    print(
-        f"Cancelled {counted(stopped, 'task')} of {run.name}."
-        if stopped
-        else f"{'What you chose of ' if numbers else ''}{run.name} had already ended."
-    )
+    for run in list(map(find_run, words)):
+        if stopped := stopping.cancel(run, numbers or ()):
+            print(f"Cancelled {counted(stopped, 'task')} of {run.name}.")
+        else:
+            print(f"{'What you chose of ' if numbers else ''}{run.name} had already ended.")
 
 
 def evict(word: options.RunWord, numbers: options.Tasks = None) -> None:

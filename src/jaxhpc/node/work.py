@@ -1,11 +1,13 @@
 """Runs one target behind node start-up."""
 
 import json
+import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from jaxhpc.environment import ARGUMENTS
 from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.node.startup import start_up
 from jaxhpc.node.supervisor import Ending, Supervisor
@@ -38,11 +40,11 @@ def run_work(work: Work, supervisor: Supervisor) -> Ending:
     if target.checks_gpus:
         print(printable(f"jaxhpc: running {target.name} with {node}{assigned}"), flush=True)
     work.output.mkdir(parents=True, exist_ok=True)
-    changes |= work.changes
+    options = [word for name, value in work.parameters.items() for word in (f"--{name}", value)]
+    changes |= {**work.changes, ARGUMENTS: shlex.join([*work.arguments, *options])[:10_000]}
     # Unbuffered, so that the log of a job that is killed holds what it printed.
     python = [sys.executable, "-u"]
     if not target.is_notebook:
-        options = [word for name, value in work.parameters.items() for word in (f"--{name}", value)]
         if not target.checks_gpus:  # it checks them itself
             options = ["--gpus", str(work.gpus or 0)]
         program = ["-P", "-m", target.module] if target.module else ["--", str(target.path)]

@@ -9,7 +9,8 @@ from jaxhpc.schedulers.states import TaskState
 _TRACEBACK = "Traceback (most recent call last):"
 
 
-def with_next_step(task: TaskState, log: str, request: Request, run: str) -> TaskState:
+def with_next_step(task: TaskState, log: str, request: Request, run: str, folder: str) -> TaskState:
+    """`folder` is where it started."""
     if task.state == "cancelled":  # as Slurm's last words in the log can show
         return task
     retry = f"jaxhpc retry {run}"
@@ -29,6 +30,10 @@ def with_next_step(task: TaskState, log: str, request: Request, run: str) -> Tas
         step = f"If nobody killed it, it probably ran out of memory: {more_memory}"
     elif task.cause == "gpu":
         step = f"For details: jaxhpc logs {run}. When it is mended: {retry}"
+    elif "error: unrecognized arguments" in evidence:
+        step = "Submit a new run with the options that it takes, since a retry keeps the old ones. A flag goes after --."
+    elif "FileNotFoundError" in evidence:
+        step = f"It started in {folder}. Put the file in place and {retry}, or submit from the folder that it expects."
     elif task.exit_code == 127 and "python" in log:
         step = f"The node cannot find your Python. Install it on a disk that the nodes see, then: {retry}"
     elif task.state == "held":
@@ -43,4 +48,5 @@ def _last_error(log: str) -> str:
         return f"This {failed_line[1]}"
     # The frames and the exception's own line. A long traceback's first line may lie before the tail that was read.
     frames = re.findall(rf"^(?:{re.escape(_TRACEBACK)}\n)?(?:  File .*\n(?:  .*\n)*)+\S.*", log, re.MULTILINE)
-    return frames[-1] if frames else ""
+    complaints = re.findall(r"(?m)^\S+\.py: error: .*", log)  # argparse's
+    return next(reversed(frames or complaints), "")

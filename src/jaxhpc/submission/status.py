@@ -173,7 +173,11 @@ class Tracker:
                 return TaskStatus(number, "pending", "It is being submitted.", parameters)
             cause = (attempt and attempt.submission.error) or "Its submission was cut short, or never made."
             return TaskStatus(
-                number, "failed", f"{cause}\nTo submit it: jaxhpc retry {run.name}", parameters, attempt
+                number,
+                "failed",
+                f"{cause}\nTo submit it, with other options if need be: jaxhpc retry {run.name}",
+                parameters,
+                attempt,
             )
 
         outcomes, rank = list(attempt.outcomes.values()), 0
@@ -193,7 +197,7 @@ class Tracker:
         if task.state in ("failed", "held"):
             log = read_tail(attempt.log(run, rank) or Path())
             task = scheduler_named(attempt.submission.scheduler).explain(task, log)
-            task = with_next_step(task, log, attempt.submission.request, run.name)
+            task = with_next_step(task, log, attempt.submission.request, run.name, run.description.folder)
         result, problem = _read_result(run.output(number)) if outcomes else (None, "")
         ended = task.state not in ACTIVE
         seconds = max((o.seconds for o in outcomes if o.seconds is not None), default=None)

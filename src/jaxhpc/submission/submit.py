@@ -72,7 +72,12 @@ def submit(
 
 
 def retry(
-    run: Run, numbers: Collection[int], choices: Choices, fresh_code: bool, warn: Callable[[str], None]
+    run: Run,
+    numbers: Collection[int],
+    choices: Choices,
+    fresh_code: bool,
+    afresh: bool,
+    warn: Callable[[str], None],
 ) -> list[int]:
     """Returns the tasks that it submitted: those of `numbers`, or of all, that failed, were cancelled or are held."""
     with _locked(run):
@@ -92,6 +97,16 @@ def retry(
         if swept := choices.settings.keys() & run.parameters(0, None).keys():
             raise BadInput(
                 f"{', '.join(sorted(swept))} is swept in this run, so --set cannot change it. Submit a new run."
+            )
+        changed = [name for name, value in choices.settings.items() if last.settings.get(name) != value]
+        if (
+            changed
+            and not afresh
+            and any((run.output(task.number) / "checkpoints").is_dir() for task in tasks)
+        ):
+            warn(
+                f"The new {', '.join(changed)} will go on from checkpoints that were made with the old. "
+                "To start from step 0, cancel, and retry with --afresh."
             )
         site = find_site(choices.site or last.site)
         choices = Choices(
@@ -124,7 +139,10 @@ def retry(
                 if attempt.batch.max_running and not tracker.is_active(attempt.batch):
                     scheduler_named(attempt.submission.scheduler).cancel(attempt.batch)
         run.make_folders()
-        _send(run, _plan(run, parts, retried, choices, code))
+        planned = _plan(run, parts, retried, choices, code)
+        for output in filter(Path.exists, map(run.output, retried if afresh else ())):
+            output.rename(f"{output}.before-{planned[0][0].number}")
+        _send(run, planned)
         return retried
 
 

@@ -69,7 +69,7 @@ def _lone_words(names: list[str], table: list[list[str]], body: list[_Row], path
     """A row of units or of totals would otherwise pass for a task in silence."""
     for name, values in zip(names, zip(*table, strict=True), strict=True):
         words = list(islice((index for index, value in enumerate(values) if not _is_number(value)), 2))
-        if len(words) == 1 and len(values) > 2:
+        if len(words) == 1 and len(values) > 1:
             where = f"{path}, line {body[words[0]].line}"
             yield f"{where}: {values[words[0]]!r} is the only {name} that is not a number. It was taken as a task."
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
-from jaxhpc.environment import OUTPUT
+from jaxhpc.environment import ARGUMENTS, OUTPUT
 from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.files import write_atomically
 from jaxhpc.node import signals
@@ -98,6 +98,7 @@ class Checkpointer:
         self._step = self._saved_step = step
         if jax.process_index() == 0:
             self._count_fruitless_starts(step)
+            self._note_arguments(step)
             if step:
                 print(f"jaxhpc: resuming from step {step} in {self.folder}", flush=True)
         return state, step
@@ -155,6 +156,21 @@ class Checkpointer:
             why = "told to leave" if self._signal else "time is nearly up"
             print(f"jaxhpc: {why}; step {self._step} is saved in {self.folder}", flush=True)
         signals.leave_for_requeue(self._signal, before_exit=lambda: from_every_rank(0))
+
+    def _note_arguments(self, step: int) -> None:
+        """More steps are a good reason to resume with other arguments. Another learning rate may not be."""
+        path, now = self.folder / "arguments.txt", os.environ.get(ARGUMENTS)
+        if now is None:
+            return
+        with suppress(OSError):
+            if not step:
+                write_atomically(path, now)
+            elif (before := path.read_text(errors="surrogateescape")) != now:
+                print(
+                    f"jaxhpc: warning: these checkpoints were begun with `{before}`, and go on with `{now}`. "
+                    f"To start afresh, move {self.folder} away.",
+                    file=sys.stderr,
+                )
 
     def _count_fruitless_starts(self, step: int) -> None:
         if not self._place.job:

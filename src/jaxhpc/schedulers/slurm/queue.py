@@ -136,7 +136,7 @@ def _state(state: str, reason: str, job: str) -> TaskState:
         cause = "time" if re.search("Time|Wall", reason) else None
         advice = "Ask for less time." if cause else "Change the request or the partition."
         return TaskState("held", f"Slurm will never start it as it stands ({reason}). {advice}")
-    return TaskState("pending", f"{_WHY.get(reason, 'It waits')} ({reason}).")
+    return TaskState("pending", f"{_WHY.get(reason, 'It waits')} ({reason}).".replace(" (None)", ""))
 
 
 def explain(ended: TaskState, log: str) -> TaskState:
