@@ -26,7 +26,7 @@ COMMANDS = {
     "wait": "--json",
     "cancel": "--task",
     "evict": "--task",
-    "retry": f"{REQUEST} --nodes --set --task --max-running --cache --fresh-code --wait --json",
+    "retry": f"{REQUEST} --nodes --set --task --max-running --cache --fresh-code --afresh --wait --json",
     "lab": f"{REQUEST} --attach --json",
     "doctor": "--driver --gpu --capability --site --json",
 }

@@ -217,7 +217,8 @@ def test_a_newcomers_failure_gets_the_step_that_mends_it(code, advice):
 
 
 def test_other_parameters_on_old_checkpoints_are_warned_of_and_afresh_sets_them_aside():
-    code = "import jaxhpc, sys\nwith jaxhpc.Checkpointer() as c:\n    _, step = c.restore([0])\n    c.update(step + 1, [0])\n"
+    code = "import jaxhpc, sys\nwith jaxhpc.Checkpointer() as c:\n"
+    code += "    _, step = c.restore([0])\n    c.update(step + 1, [0])\n"
     finished(name := submit(write("s.py", code + "sys.exit(f'from step {step}')"), "--set", "rate=9"), 1)
     assert "retry with --afresh" in jaxhpc("retry", name, "--set", "rate=1", "--wait", status=1).stderr
     assert "begun with `--rate 9`, and go on with `--rate 1`" in logs(name)

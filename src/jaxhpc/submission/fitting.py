@@ -47,7 +47,8 @@ def fit(job: Job, any_card: bool = False) -> tuple[Job, list[str]]:
             )
     elif lack := _what_is_lacking(job, machines):
         warnings.append(
-            f"No machine now in the pool has {lack}, so the job may be refused, or wait for ever. Cancel it, and retry with less."
+            f"No machine now in the pool has {lack}, so the job may be refused, or wait for ever. "
+            "Cancel it, and retry with less."
         )
     return job, warnings
 
