@@ -65,7 +65,7 @@ class TaskStatus:
     def seconds_so_far(self) -> float | None:
         outcome = self.attempt.outcomes.get(0) if self.attempt else None
         if outcome and outcome.state == self.state == "running":
-            return max(0, round(time.time() - outcome.started))
+            return max(1, round(time.time() - outcome.started))
         return self.seconds
 
 
