@@ -51,7 +51,7 @@ make_environment() { # NAME PYTHON_VERSION EXTRAS
         python=$(find_python "$2")
         "$uv" venv --quiet --clear --python "$python" "$state/$1"
     fi
-    "$uv" pip install --quiet --link-mode copy --compile-bytecode --python "$state/$1" --upgrade \
+    "$uv" pip install --quiet --link-mode copy --compile-bytecode --python "$state/$1" --upgrade --exact \
         --reinstall-package jaxhpc "$(echo "$state"/dist/*.whl)[$3]"
 }
 
@@ -90,9 +90,9 @@ other_environments() {
     run_pytest oldest --numprocesses 2 -m 'oldest_too and not compiler'
     # Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
     make_environment newest-compiler 3.12 test,preflight
-    make_environment oldest-compiler 3.11 test,preflight
+    make_environment oldest 3.11 test,preflight
     JAX_PLATFORMS=cpu run_pytest newest-compiler --numprocesses 2 -m compiler
-    JAX_PLATFORMS=cpu run_pytest oldest-compiler --numprocesses 2 -m 'oldest_too and compiler'
+    JAX_PLATFORMS=cpu run_pytest oldest --numprocesses 2 -m 'oldest_too and compiler'
 }
 
 # Side by side, since a test on a scheduler mostly waits.

@@ -8,6 +8,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
+from zlib import crc32
 
 import pytest
 from support import ROOT, SOFTWARE, run, unavailable
@@ -41,9 +42,11 @@ else:
 
 
 def pytest_collection_modifyitems(items):
-    """The longest first, so that no worker is left with one at the end."""
-    kinds = ["install", "tutorial", "cluster"]
-    items.sort(key=lambda item: [not item.get_closest_marker(kind) for kind in kinds])
+    """The longest first. The rest are mixed, so that tests which compute fill the waits of those on a scheduler."""
+    longest = ["install", "tutorial"]
+    items.sort(
+        key=lambda item: [*(not item.get_closest_marker(m) for m in longest), crc32(item.nodeid.encode())]
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,11 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def slow_but(cases, *in_ci):
+    """Cases that differ little. CI takes those named, and `-m slow` the rest."""
+    return [case if case in in_ci else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def run(*command, env=None, status=0, timeout=300, **options):
     """Runs a command with `env` laid over the environment, and checks its exit status."""
     environment = {name: value for name, value in {**os.environ, **(env or {})}.items() if value is not None}

@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
 import pytest
@@ -80,6 +80,10 @@ def jupyter_lab(folder):
 
 @pytest.mark.browser
 def test_the_readme_leads_from_a_bare_clone_to_a_tutorial_in_jupyterlab(page, clone):
+    with chdir(clone):
+        for name in CORE[1:]:  # test_tutorials.py runs them whole
+            shorten(name)
+        run("git", "update-index", "--assume-unchanged", *Path("tutorials").glob("*.ipynb"))
     done = run(shown("README.md", "scripts/quickstart"), cwd=clone, timeout=1500)
     folder = Path(re.search("Report: (.*)", done.stdout)[1]).parent
     assert [record_of(folder / TUTORIALS[name].name)["error"] for name in CORE] == [None] * 4

@@ -8,11 +8,11 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, shorten, write
+from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, shorten, slow_but, write
 
 pytestmark = pytest.mark.cluster
 SITES = ["htcondor", "orangegrid", "slurm"]
-WHOLE_IN_CI = {("htcondor", "meshes"), ("orangegrid", "install"), ("slurm", "offloading"), ("slurm", "jobs")}
+WHOLE_IN_CI = {("htcondor", "meshes"), ("orangegrid", "install"), ("slurm", "offloading")}
 LAUNCHING = {"multi_node": 2, "checkpoints": 1}  # their job files run a script, on this many nodes
 
 
@@ -89,7 +89,13 @@ def test_a_committed_job_file_trains_the_transformer(use_cluster, site, name):
 
 
 @pytest.mark.tutorial
-@pytest.mark.parametrize(("site", "nodes"), [("local", 1), ("htcondor", 2), ("slurm", 2)])
+@pytest.mark.parametrize(
+    ("site", "nodes"),
+    [
+        ("htcondor", 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("local", 1), ("slurm", 2)]),
+    ],
+)
 def test_the_submitit_launcher_trains_the_transformer(use_cluster, site, nodes):
     use_cluster(site)
     folder = re.search("are in (.*)", run(sys.executable, "jobs/submitit/train.py", nodes).stdout)[1]
@@ -150,7 +156,7 @@ def test_the_submitit_launcher_runs_a_tutorial(use_cluster, site):
     assert "2 simulated GPUs" in Path(re.search("Report: (.*)", done.stdout)[1]).read_text()
 
 
-@pytest.mark.parametrize("site", ["local", "htcondor", "slurm"])
+@pytest.mark.parametrize("site", slow_but(["local", "htcondor", "slurm"], "slurm"))
 def test_the_submitit_sweep_finds_the_best_rate(use_cluster, site):
     use_cluster(site)
     assert run(sys.executable, "jobs/submitit/sweep.py").stdout.endswith("best: 0.3\n")

@@ -30,7 +30,12 @@ def holders_of(secret, paths):
 
 
 @pytest.mark.parametrize(
-    ("site", "tunnel"), [("local", "ssh -N -L"), ("htcondor", "condor_ssh_to_job"), ("slurm", " -J ")]
+    ("site", "tunnel"),
+    [
+        pytest.param("local", "ssh -N -L", marks=pytest.mark.slow),
+        ("htcondor", "condor_ssh_to_job"),
+        ("slurm", " -J "),
+    ],
 )
 def test_lab_runs_a_notebook_and_needs_its_token(use_cluster, page, site, tunnel):
     use_cluster(site)

@@ -17,6 +17,7 @@ from support import (
     logs,
     queued,
     run,
+    slow_but,
     status,
     submit,
     write,
@@ -26,7 +27,9 @@ from support import (
 import jaxhpc as package
 
 pytestmark = pytest.mark.cluster
-everywhere = pytest.mark.parametrize("site", ["local", "htcondor", "slurm"], indirect=True)
+everywhere = pytest.mark.parametrize(
+    "site", slow_but(["local", "htcondor", "slurm"], "htcondor", "slurm"), indirect=True
+)
 
 SUM = """\
 import jaxhpc
@@ -94,7 +97,9 @@ def test_under_plain_submitit(site):
     ("rank", "failure", "reason"),
     [
         (1, "raise ValueError('a bad ' + 'value')", "ValueError: a bad value"),
-        (0, "raise ValueError('a bad ' + 'value')", "ValueError: a bad value"),
+        pytest.param(
+            0, "raise ValueError('a bad ' + 'value')", "ValueError: a bad value", marks=pytest.mark.slow
+        ),
         (1, "os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL"),
     ],
 )
@@ -128,6 +133,7 @@ def starts(name):
 @pytest.mark.parametrize(
     ("site", "how"), [("htcondor", "evict"), ("slurm", "evict"), ("slurm", "time")], indirect=["site"]
 )
+@pytest.mark.tutorial
 def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, how):
     script = write(
         "train.py",

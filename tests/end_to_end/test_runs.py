@@ -21,6 +21,7 @@ from support import (
     logs,
     queued,
     run,
+    slow_but,
     spy_on,
     status,
     submit,
@@ -79,7 +80,7 @@ def forget(site, name):
         eventually(lambda: job not in run("squeue", "-h", "-t", "all", "-o", "%F").stdout.split())
 
 
-@everywhere
+@on_each_scheduler
 def test_a_script_runs_with_its_arguments_as_typed(site):
     arguments = [*AWKWARD, "a\nb", "$$", "--", "--json"]
     done = jaxhpc(
@@ -287,7 +288,7 @@ def test_a_task_that_is_requeued_after_it_completed_does_not_run_again(site):
     assert jaxhpc("logs", name).stdout.count("doing") == 1 and status(name)["state"] == "completed"
 
 
-@everywhere
+@on_each_scheduler
 def test_logs_follow_until_the_end(site):
     name = submit("work.py", "--set", "do=wait")
     with subprocess.Popen(
@@ -416,7 +417,7 @@ def test_a_silent_scheduler_is_not_a_failed_job_and_status_asks_at_most_twice(si
     finished(name)
 
 
-@on_each_scheduler
+@pytest.mark.parametrize("site", slow_but(SITES[:3], "htcondor"), indirect=True)
 def test_twenty_submissions_at_once_get_twenty_runs(site):
     command = [sys.executable, "-m", "jaxhpc", "submit", "work.py", "--mem", "100M", "--json"]
     processes = [subprocess.Popen([*command, "--set", f"i={i}"], stdout=subprocess.PIPE) for i in range(20)]

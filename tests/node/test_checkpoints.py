@@ -15,8 +15,6 @@ from support import ROOT, eventually, python, run
 
 from jaxhpc import Checkpointer, JaxhpcError
 
-pytestmark = pytest.mark.oldest_too
-
 
 def save(states, **options):
     with Checkpointer("c", **{"every_steps": 1, **options}) as checkpoints:
@@ -58,6 +56,7 @@ def assert_same(state, expected):
         )
 
 
+@pytest.mark.oldest_too
 def test_every_kind_of_leaf_comes_back():
     save([every_kind(5)])
     state, step = restore(every_kind(0))
@@ -65,11 +64,13 @@ def test_every_kind_of_leaf_comes_back():
     assert_same(state, every_kind(5))
 
 
+@pytest.mark.oldest_too
 def test_a_checkpoint_of_format_1_still_restores():
     shutil.copytree(ROOT / "tests/stored/checkpoints", "c")
     assert_same(restore(every_kind(0))[0], every_kind(5))
 
 
+@pytest.mark.oldest_too
 def test_it_saves_when_due_and_at_the_end_and_keeps_the_last_few():
     save([jnp.ones(2) * step for step in range(1, 12)], every_steps=3, keep=3)
     assert kept() == [6, 9, 11]
@@ -77,6 +78,7 @@ def test_it_saves_when_due_and_at_the_end_and_keeps_the_last_few():
     assert kept() == [12, 13]
 
 
+@pytest.mark.oldest_too
 def test_a_state_that_is_donated_or_changed_while_it_is_written_is_saved_as_it_was():
     step_on = jax.jit(lambda x: x + 1, donate_argnums=0)
     state = {"device": jax.device_put(jnp.zeros(2**22), jax.devices()[0]), "host": np.zeros(2**22)}
@@ -88,6 +90,7 @@ def test_a_state_that_is_donated_or_changed_while_it_is_written_is_saved_as_it_w
 
 
 @pytest.mark.parametrize("damage", ["truncate", "delete", "scramble", "metadata"])
+@pytest.mark.oldest_too
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, capsys):
     save([jnp.arange(1000) + step for step in (1, 2)])
     for path in [path for path in Path("c/2").rglob("*") if path.is_file()]:

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from jaxhpc import ops
 
-pytestmark = pytest.mark.oldest_too
 RNG = np.random.default_rng(0)
 MATRICES, VECTORS = RNG.random((20, 30, 30)), RNG.random((20, 30))
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.oldest_too
 def test_the_reported_systems_converge_and_at_the_reported_restart_say_that_they_do_not(x64):
     with jax.enable_x64(x64):
         good, bad = (

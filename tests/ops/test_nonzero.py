@@ -46,7 +46,6 @@ def test_it_equals_numpy(axis_type, shape, spec, density, size, seed):
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint32", "float16", "bfloat16", "float32", "float64", "complex64"]
 )
-@pytest.mark.oldest_too
 def test_every_dtype_and_odd_value(dtype):
     values = [0, 1, 0, 3] if "float" not in dtype else [0.0, -0.0, np.nan, 1e-42, -np.inf, 1e-300]
     dense = np.array(values + [1j] * ("complex" in dtype)).astype(jnp.dtype(dtype))

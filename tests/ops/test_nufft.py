@@ -10,7 +10,6 @@ from jax.sharding import AxisType
 
 from jaxhpc import ops
 
-pytestmark = pytest.mark.oldest_too
 finufft = pytest.importorskip("jax_finufft")
 
 
@@ -47,6 +46,7 @@ def test_values_and_gradients_equal_one_devices(sizes, axis_type, modes, count, 
                 np.testing.assert_allclose(got, want, atol=1e-9 * np.abs(want).max())
 
 
+@pytest.mark.oldest_too
 def test_it_is_the_sum_that_it_claims_and_gathers_nothing():
     mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,))
     strengths, grid, (x,) = problem((8,), 400, 0)

@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from support import slow_but
 
 from jaxhpc import JaxhpcError, preflight
 from jaxhpc.perf.preflight.gpus import GPUS
@@ -69,8 +70,9 @@ TRAPS = [
 ]
 
 
-@pytest.mark.parametrize(("code", "slow", "mended"), TRAPS)
-@pytest.mark.oldest_too
+@pytest.mark.parametrize(
+    ("code", "slow", "mended"), [pytest.param(*TRAPS[0], marks=pytest.mark.oldest_too), *TRAPS[1:]]
+)
 def test_each_trap_is_found_at_its_line_and_not_once_mended(code, slow, mended):
     (finding,) = preflight(*slow, gpu="A100-80GB").findings
     lines, first = inspect.getsourcelines(slow[0])
@@ -191,7 +193,7 @@ def test_what_does_not_fit_is_said_not_to_and_nothing_is_allocated():
         )
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", slow_but(GPUS, "T4", "V100", "L40S", "H100"))
 def test_every_card_compiles_or_says_why_not(gpu):
     if GPUS[gpu].capability < 7.5:
         with pytest.raises(JaxhpcError, match="CUDA 13 cannot target"):

@@ -127,18 +127,20 @@ def print_status(runs: Runs) -> None:
     print()
     print_table(table)
     for run, tasks in runs.items():
-        print_reasons(tasks)
+        print_reasons(tasks, f" of {run.name}" * (len(runs) > 1))
         print(f"\nOutputs: {printable(str(run.output(0) if len(tasks) == 1 else run.output(0).parent))}")
 
 
-def print_reasons(tasks: Sequence[TaskStatus]) -> None:
+def print_reasons(tasks: Sequence[TaskStatus], of_run: str = "") -> None:
     by_reason = defaultdict(list)
     for task in sorted(tasks, key=lambda task: task.state not in ("failed", "held")):
         if task.reason:
             by_reason[task.reason].append(task.number)
     for reason, numbers in list(by_reason.items())[:_MOST_REASONS]:
         reason = printable(reason).replace("--task N.", f"--task {numbers[0]}.")
-        print(f"\nTask{'s' * (len(numbers) > 1)} {_ranges(numbers)}:\n{textwrap.indent(reason, '  ')}")
+        print(
+            f"\nTask{'s' * (len(numbers) > 1)} {_ranges(numbers)}{of_run}:\n{textwrap.indent(reason, '  ')}"
+        )
     if len(by_reason) > _MOST_REASONS:
         print(f"\n{len(by_reason) - _MOST_REASONS} more reasons are in --json.")
 
