@@ -1,9 +1,14 @@
+import json
+
 import pytest
 
 from jaxhpc.cards import find_card
+from jaxhpc.schedulers import htcondor
+from jaxhpc.schedulers.htcondor import pool as htcondor_pool
 from jaxhpc.schedulers.job import CardRules, Job, Request, Site
 from jaxhpc.schedulers.slurm import pool, render
 from jaxhpc.submission import fitting
+from jaxhpc.submission.sites import find_site
 
 SINFO = """\
 old1|32|190000|1-00:00:00|gpu:v100:4(S:0-1)|skylake
@@ -49,3 +54,17 @@ def test_a_mixed_slurm_cluster_is_narrowed_to_cards_that_will_do(monkeypatch, as
 )
 def test_cards_are_known_by_their_many_names(name, card):
     assert getattr(find_card(name), "name", None) == card
+
+
+def test_a_pool_that_describes_its_cards_the_old_way_is_asked_the_old_way(monkeypatch):
+    ad = {
+        "Name": "slot1@a",
+        "TotalSlotGPUs": 1,
+        "TotalSlotCpus": 4,
+        "TotalSlotMemory": 9000,
+        "CUDACapability": 8.0,
+    }
+    monkeypatch.setattr(htcondor_pool, "run_tool", lambda *_: json.dumps([ad]))
+    request = Request(gpus=1, gpu_memory_mb=40960)
+    text = htcondor.render(fitting.fit(Job("a", [], request, find_site("htcondor"), ["log"], ["events"]))[0])
+    assert "CUDAGlobalMemoryMb >=" in text and "require_gpus" not in text
