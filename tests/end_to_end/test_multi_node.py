@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -38,7 +39,8 @@ import jax, numpy as np, os, signal, time
 from jax.experimental.multihost_utils import process_allgather
 def total():
     return int(process_allgather(np.int32(jax.process_index() + 1)).sum())
-print("sum", total(), "devices", jax.device_count(), "cards", jax.config.values["jax_cuda_visible_devices"], flush=True)
+cards = jax.config.values["jax_cuda_visible_devices"]
+print(f"sum {total()} devices {jax.device_count()} cards {cards}\\n", end="", flush=True)
 """
 # Each rank has a random key of its own, which must come back to it.
 TRAIN = """\
@@ -82,7 +84,8 @@ def test_two_jobs_on_one_host_each_meet_with_all_their_gpus(site):
 )
 def test_in_a_users_own_srun(site, options, cards):
     printed = run("srun", *options.split(), sys.executable, write("s.py", SUM)).stdout
-    assert sorted(line.split()[-1] for line in printed.splitlines() if line.startswith("sum 3")) == cards
+    # The ranks share one stream, so a line may start in the middle of one of gloo's.
+    assert sorted(re.findall(r"sum 3 devices \d+ cards ([\d,]+)", printed)) == cards, printed
 
 
 @pytest.mark.parametrize("site", ["htcondor", "slurm"], indirect=True)
