@@ -67,6 +67,7 @@ class Submission:
     job: str | None = None
     error: str | None = None
     cancelled: bool = False
+    """With its run. A marker for each task would cost a large sweep thousands of files."""
 
 
 @dataclass(frozen=True)
@@ -186,9 +187,13 @@ class Run:
     def save_outcome(self, task: int, rank: int, outcome: Outcome) -> None:
         write_record(self.folder / "outcomes" / self.outcome_name(task, rank), asdict(outcome))
 
+    @staticmethod
+    def cancel_marker_name(task: int, submission: Submission) -> str:
+        return f"{task}.cancelled-{submission.number}"
+
     def cancel_marker(self, task: int, submission: Submission) -> Path:
         """Cancels one task even if HTCondor has not yet put it in its queue."""
-        return self.folder / "outcomes" / f"{task}.cancelled-{submission.number}"
+        return self.folder / "outcomes" / self.cancel_marker_name(task, submission)
 
     def output(self, task: int) -> Path:
         return self.folder / "tasks" / str(task)

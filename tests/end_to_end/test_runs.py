@@ -288,6 +288,16 @@ def test_a_task_that_is_requeued_after_it_completed_does_not_run_again(site):
     assert jaxhpc("logs", name).stdout.count("doing") == 1 and status(name)["state"] == "completed"
 
 
+@pytest.mark.parametrize("site", ["slurm"], indirect=True)
+def test_a_refused_requeue_is_named(site):
+    write("lab.toml", 'scheduler = "slurm"\ndrop = ["requeue"]\n[add]\nno-requeue = true')
+    write("work.py", "from jaxhpc.node.signals import leave_for_requeue; leave_for_requeue()")
+    name = submit("work.py", "--site", "lab.toml")
+    (task,) = finished(name, 1)
+    assert task["reason"].endswith(f"requeued. To go on from its last checkpoint: jaxhpc retry {name}")
+    assert "`scontrol requeue" in logs(name) and "Traceback" not in logs(name)
+
+
 @on_each_scheduler
 def test_logs_follow_until_the_end(site):
     name = submit("work.py", "--set", "do=wait")

@@ -1,10 +1,14 @@
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support import jaxhpc, write
 
 from jaxhpc.errors import BadInput
+from jaxhpc.schedulers import scheduler_named
+from jaxhpc.schedulers.job import Job, Request
 from jaxhpc.submission.sites import find_site
 
 LAB = """\
@@ -71,6 +75,40 @@ def test_a_profile_builds_on_a_built_in_site():
 def test_a_wrong_profile_names_its_cause(text, message):
     with pytest.raises(BadInput, match=message):
         find_site(write("lab.toml", text))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "good", "mistyped", "meant"),
+    [
+        ("slurm", "--cpus_per_task", "memory", "mem"),
+        ("htcondor", "GetEnv", "request-memory", "request_memory"),
+    ],
+)
+def test_a_mistyped_drop_is_warned_of(scheduler, good, mistyped, meant, capsys):
+    find_site(write("lab.toml", f'scheduler = "{scheduler}"\ndrop = ["{good}", "{mistyped}"]'))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"drop has {mistyped!r}" in warning and warning.endswith(f"Did you mean {meant!r}?")
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu_requests", "line"),
+    [
+        ("slurm", ["gpus-per-node", "gres", "gpus"], r"(?m)^#SBATCH --([\w-]+)"),
+        ("htcondor", ["+request_gpus"], r"(?m)^(?!conda|env_dir|inactive)(\S+) = "),
+    ],
+)
+def test_a_scheduler_lists_the_directives_that_it_writes(name, gpu_requests, line):
+    scheduler, written = scheduler_named(name), set()
+    site = replace(find_site(name), partition="p", account="a", qos="q", requirements="r")
+    job = Job(
+        "all", ["s.py"], Request(1, 2, 1, 1024, 60, 1024, "a100"), site, ["out"], ["events"], folder=Path("here"),
+        errors=["err"], array=2, max_running=1, after="1", excluded_nodes=["n"], supervised=True,
+    )  # fmt: skip
+    for form in gpu_requests:
+        for python in (None, "python"):
+            text = scheduler.render(replace(job, python=python, site=replace(site, gpu_request=form)))
+            written |= set(re.findall(line, text))
+    assert written == set(scheduler.DIRECTIVES)
 
 
 def test_the_site_is_detected(tmp_path):

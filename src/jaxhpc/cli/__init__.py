@@ -7,9 +7,9 @@ import sys
 import typer
 
 from jaxhpc.cli import course, doctor, submitting, watching
-from jaxhpc.cli.messages import say
 from jaxhpc.cli.options import ArgumentsAfterDashes, with_request
 from jaxhpc.errors import JaxhpcError, explained
+from jaxhpc.messages import say
 
 app = typer.Typer(
     help="Learn JAX from notebooks, and run it on HTCondor and Slurm GPU nodes.",

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from jaxhpc.cli import options
-from jaxhpc.cli.messages import on_ctrl_c, say
+from jaxhpc.cli.waiting import on_ctrl_c
 from jaxhpc.errors import BadInput
+from jaxhpc.messages import say
 from jaxhpc.wording import counted
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from jaxhpc.cli.messages import say
+from jaxhpc.messages import say
 
 if TYPE_CHECKING:
     from jaxhpc.schedulers.job import Request

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jaxhpc.cli import options, watching
-from jaxhpc.cli.messages import each_change, on_ctrl_c, run_goes_on, say, warn
+from jaxhpc.cli.waiting import each_change, on_ctrl_c, run_goes_on
 from jaxhpc.errors import BadInput
+from jaxhpc.messages import say, warn
 from jaxhpc.wording import counted
 
 if TYPE_CHECKING:

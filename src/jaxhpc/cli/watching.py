@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from jaxhpc.cli import options
-from jaxhpc.cli.messages import each_change, on_ctrl_c, run_goes_on, say, warn
+from jaxhpc.cli.waiting import each_change, on_ctrl_c, run_goes_on
 from jaxhpc.errors import BadInput, JaxhpcError, explained
+from jaxhpc.messages import say, warn
 from jaxhpc.wording import counted
 
 _RUNS_LISTED = 20

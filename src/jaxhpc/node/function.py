@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxhpc.environment import scheduler_of_job
-from jaxhpc.errors import JaxhpcError
+from jaxhpc.errors import JaxhpcError, explained
 from jaxhpc.files import names_in
+from jaxhpc.messages import say
 from jaxhpc.node.startup import start_up
 from jaxhpc.node.supervisor import Ending, Supervisor
 from jaxhpc.private_apis.of_submitit import JobPaths
@@ -43,9 +44,9 @@ def main() -> int:
             changes |= start_up(options.start_up, paths.folder / f"{job_id}_output")[1]
         traceback_file(paths).unlink(missing_ok=True)
         command = [sys.executable, "-u", "-P", "-m", "jaxhpc.node.function_call", *options.path]
-        ending = _explained(supervisor.run(command, changes, "The function's process"), paths)
-    except JaxhpcError as error:
-        ending = Ending(1, str(error))
+        ending = _with_advice(supervisor.run(command, changes, "The function's process"), paths)
+    except (JaxhpcError, OSError) as error:
+        ending = Ending(1, explained(error))
     return supervisor.finish(ending, lambda ending: _record(ending, paths))
 
 
@@ -75,7 +76,7 @@ def _submitit_variables(folder: str, place: Place, array: bool) -> dict[str, str
     return {"SUBMITIT_EXECUTOR": scheduler, "SUBMITIT_FOLDER": folder, **own}
 
 
-def _explained(ending: Ending, paths: JobPaths) -> Ending:
+def _with_advice(ending: Ending, paths: JobPaths) -> Ending:
     if ending.failed_rank is None and not ending.cause and traceback_file(paths).exists():
         return replace(ending, reason=traceback_file(paths).read_text(errors="replace"))
     if ending.cause == "time":
@@ -95,7 +96,7 @@ def _record(ending: Ending, paths: JobPaths) -> None:
     # If the scheduler stopped it, the scheduler knows best why.
     if ending.exit_code and not (ending.runs_again or (ending.signalled and not ending.cause)):
         if not ending.reason.startswith("Traceback"):
-            print(f"jaxhpc: {ending.reason}", file=sys.stderr)
+            say(ending.reason)
         publish_result(paths, "error", ending.reason)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from jaxhpc import environment
 from jaxhpc.doctor.driver import read_driver
 from jaxhpc.errors import JaxhpcError
+from jaxhpc.messages import say
 from jaxhpc.node.fast_exit import exit_at_once_on_failure
 from jaxhpc.node.peers import Peers, peers_folder
 from jaxhpc.node.startup import Node
@@ -36,11 +37,7 @@ def join(place: Place, node: Node, timeout: float) -> None:
     if sharers > 1 and not os.environ.keys() & _FRACTIONS:
         os.environ[_FRACTIONS[0]] = f"{0.75 / sharers:.2f}"
     _bypass_proxy((chosen or address).rpartition(":")[0])
-    print(
-        f"jaxhpc: rank {place.rank} of {place.ranks} on {node.host} joins {chosen or address}",
-        file=sys.stderr,
-        flush=True,
-    )
+    say(f"rank {place.rank} of {place.ranks} on {node.host} joins {chosen or address}")
 
     if not node.on_gpu:  # on CPU devices, ranks that load a program from the cache hang in its collectives
         jax.config.update("jax_enable_compilation_cache", False)

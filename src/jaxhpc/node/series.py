@@ -1,19 +1,18 @@
 """`jaxhpc run`: several targets, one after another, into one folder."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from jaxhpc.errors import BadInput
 from jaxhpc.files import new_run_folder, plain_name, runs_folder
+from jaxhpc.messages import say
 from jaxhpc.node.peers import peers_folder
 from jaxhpc.node.supervisor import Ending, Supervisor
 from jaxhpc.node.work import Work, run_work
 from jaxhpc.schedulers import this_place
 from jaxhpc.schedulers.states import REQUEUE
 from jaxhpc.targets import Target
-from jaxhpc.wording import printable
 
 
 def run_series(
@@ -66,4 +65,4 @@ def _refuse_clash(notebook: Path, stems: Sequence[str], out: Path | None) -> Non
 
 def _say_why(name: str, ending: Ending) -> None:
     if ending.exit_code and not ending.runs_again:
-        print(printable(f"jaxhpc: {name} failed. {ending.reason}"), file=sys.stderr)
+        say(f"{name} failed. {ending.reason}")

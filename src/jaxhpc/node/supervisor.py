@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxhpc.environment import changed_environment, scheduler_of_job
+from jaxhpc.messages import say
 from jaxhpc.node import signals
 from jaxhpc.node.peers import PEERS, Peers
 from jaxhpc.processes import describe_exit, die_with_parent, handled
 from jaxhpc.schedulers import scheduler_named, this_place
-from jaxhpc.schedulers.states import REQUEUE, Cause
+from jaxhpc.schedulers.states import NOT_REQUEUED, REQUEUE, Cause
+from jaxhpc.schedulers.tools import SchedulerError
 from jaxhpc.wording import duration
 
 _GRACE_SECONDS = 4
@@ -171,8 +173,12 @@ class Supervisor:
         if not ending.runs_again:
             return min(ending.exit_code, 1) if ending.exit_code >= 0 else 128 - ending.exit_code
         if first and self._scheduler:
-            with handled([signal.SIGTERM], lambda _: None):  # which the requeue itself brings
-                self._scheduler.requeue(evicted=bool(ending.signalled))
+            try:
+                with handled([signal.SIGTERM], lambda _: None):  # which the requeue itself brings
+                    self._scheduler.requeue(evicted=bool(ending.signalled))
+            except SchedulerError as error:  # the request may yet have got through, so the outcome stands
+                say(f"{NOT_REQUEUED}: {error}")
+                return 1
         # Only rank 0's status counts, and a bad one from another would make srun kill rank 0 as it saves.
         return REQUEUE if first else 0
 

@@ -5,12 +5,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from jaxhpc.errors import JaxhpcError, explained
 from jaxhpc.files import was_deleted
+from jaxhpc.messages import say
 from jaxhpc.node.supervisor import Ending, Supervisor
 from jaxhpc.node.work import Work, run_work
 from jaxhpc.records import Outcome, Run, Submission
@@ -50,7 +50,7 @@ def _supervise(run: Run, submission: Submission, disowned: Callable[[], bool]) -
     def record(ending: Ending) -> None:
         state: State = "pending" if ending.runs_again else "failed" if ending.exit_code else "completed"
         if state == "failed":
-            _say(ending.reason)
+            say(ending.reason)
         outcome = replace(
             begun,
             state=state,
@@ -65,7 +65,7 @@ def _supervise(run: Run, submission: Submission, disowned: Callable[[], bool]) -
         try:
             run.save_outcome(task, place.rank, outcome)
         except OSError as error:  # the exit status still tells the scheduler
-            _say(f"the outcome could not be recorded: {explained(error)}")
+            say(f"the outcome could not be recorded: {explained(error)}")
 
     try:
         run.save_outcome(task, place.rank, begun)
@@ -75,11 +75,6 @@ def _supervise(run: Run, submission: Submission, disowned: Callable[[], bool]) -
     return supervisor.finish(ending, record)
 
 
-def _say(text: str) -> None:
-    with suppress(OSError):  # the log's disk may be full
-        print(f"jaxhpc: {text}", file=sys.stderr, flush=True)
-
-
 def main(folder: str, number: str) -> int:
     run = Run(Path(folder))
     try:
@@ -87,7 +82,7 @@ def main(folder: str, number: str) -> int:
         with (run.folder / "run.json").open("rb") as record:
             return _supervise(run, run.submission(int(number)), lambda: was_deleted(record))
     except (JaxhpcError, OSError) as error:
-        _say(f"the run folder cannot be used: {explained(error)}")
+        say(f"the run folder cannot be used: {explained(error)}")
         return 1
 
 

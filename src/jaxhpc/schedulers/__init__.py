@@ -22,6 +22,11 @@ class Scheduler(Protocol):
     """The ending of its job files."""
     SUBMIT: str
     """The command that submits one by hand."""
+    DIRECTIVES: Sequence[str]
+    """Those that `render` may write, which a site may drop."""
+
+    def directive_name(self, typed: str) -> str:
+        """The same for every spelling of a directive."""
 
     def render(self, job: Job) -> str: ...
 

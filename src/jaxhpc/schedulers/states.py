@@ -11,6 +11,8 @@ UNFINISHED = (*ACTIVE, "held")
 
 REQUEUE = 144
 """The exit status with which a job asks to run again. submitit's local executor uses the same."""
+NOT_REQUEUED = "the job left in order to run again, but could not be requeued"
+"""What its log says if that is refused."""
 
 
 @dataclass(frozen=True)

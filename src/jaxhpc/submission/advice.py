@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from jaxhpc.schedulers.job import Request
-from jaxhpc.schedulers.states import TaskState
+from jaxhpc.schedulers.states import NOT_REQUEUED, TaskState
 
 _TRACEBACK = "Traceback (most recent call last):"
 
@@ -28,6 +28,8 @@ def with_next_step(task: TaskState, log: str, request: Request, run: str, folder
         step = f"The disk or your quota is full. Free some space, then: {retry}"
     elif task.exit_code in (-9, 137):
         step = f"If nobody killed it, it probably ran out of memory: {more_memory}"
+    elif f"jaxhpc: {NOT_REQUEUED}" in log:
+        step = f"{NOT_REQUEUED.capitalize()}. To go on from its last checkpoint: {retry}"
     elif task.cause == "gpu":
         step = f"For details: jaxhpc logs {run}. When it is mended: {retry}"
     elif "error: unrecognized arguments" in evidence:

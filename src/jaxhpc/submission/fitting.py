@@ -32,9 +32,9 @@ def fit(job: Job, any_card: bool = False) -> tuple[Job, list[str]]:
         machines = scheduler_named(job.site.scheduler).machines(job.site, with_gpus=bool(request.gpus))
     except SchedulerError:
         return job, warnings  # the submission itself will say what is wrong
-    if job.site.scheduler == "slurm" and request.gpus:
-        job = _choose_slurm_nodes(job, machines)
     cards = [gpu for machine in machines for gpu in machine.gpus]
+    if job.site.scheduler == "slurm" and request.gpus:
+        job = _choose_slurm_nodes(job, machines, cards)
     if cards and all(gpu.flat for gpu in cards):
         job = replace(job, site=replace(job.site, gpu_attributes="flat"))
     if job.site.scheduler == "local":  # it keeps no limit on cores or memory, so only GPUs can be lacking
@@ -76,10 +76,9 @@ def _suits_request(gpu: Gpu, job: Job) -> bool:
     return named and (not memory_mb or (gpu.memory_mb or 0) >= memory_mb * REPORTED_SHARE)
 
 
-def _choose_slurm_nodes(job: Job, machines: Sequence[Machine]) -> Job:
+def _choose_slurm_nodes(job: Job, machines: Sequence[Machine], cards: Sequence[Gpu]) -> Job:
     """Slurm can ask for one type of card by its exact name, and for nothing else. So other nodes are excluded."""
     request = job.request
-    cards = [gpu for machine in machines for gpu in machine.gpus]
     good = [gpu for gpu in cards if _suits_wheel(gpu, job.cards) and _suits_request(gpu, job)]
     if not good:
         if cards and (request.gpu_type or request.gpu_memory_mb):

@@ -13,6 +13,7 @@ from typing import Any
 from jaxhpc import schedulers
 from jaxhpc.errors import BadInput, suggest
 from jaxhpc.files import read_saved_text, typed_path
+from jaxhpc.messages import warn
 from jaxhpc.schedulers.job import Site
 from jaxhpc.submission.request import read_request
 
@@ -73,6 +74,7 @@ def _load(path: Path) -> Site:
         )
     site = replace(built_in, name=path.stem, source=str(path.absolute()), **fields)
     _check_scheduler_rules(site, path)
+    _check_drops(site, path)
     return site
 
 
@@ -86,6 +88,17 @@ def _check_scheduler_rules(site: Site, path: Path) -> None:
         raise BadInput(
             f"{path}: {name!r} is a site setting, but stands under [add]. Move it above that line."
         )
+
+
+def _check_drops(site: Site, path: Path) -> None:
+    """Only a warning, since a profile may drop what another release writes."""
+    scheduler = schedulers.scheduler_named(site.scheduler)
+    known = [scheduler.directive_name(name) for name in scheduler.DIRECTIVES]
+    for name in site.drop:
+        if scheduler.directive_name(name) not in known:
+            warn(
+                f"{path}: drop has {name!r}, which is never written, so it does nothing. {suggest(name, known)}"
+            )
 
 
 def _text(value: object, what: str) -> str:

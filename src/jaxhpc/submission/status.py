@@ -144,7 +144,7 @@ class Tracker:
         outcomes = {
             rank: o for rank, o in found.items() if o and (o.submission, o.job) == (submission.number, job)
         }
-        cancelled = job == submission.job and run.cancel_marker(task, submission).name in recorded
+        cancelled = job == submission.job and run.cancel_marker_name(task, submission) in recorded
         return Attempt(submission, index, run.batch(submission, job) if job else None, outcomes, cancelled)
 
     def _hear(self, batches: dict[Batch, Submission]) -> dict[Batch | None, BatchStates]:

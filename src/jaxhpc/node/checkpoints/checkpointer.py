@@ -17,6 +17,7 @@ import jax
 from jaxhpc.environment import ARGUMENTS, OUTPUT
 from jaxhpc.errors import BadInput, JaxhpcError
 from jaxhpc.files import write_atomically
+from jaxhpc.messages import warn
 from jaxhpc.node import signals
 from jaxhpc.node.checkpoints.store import Store, from_every_rank
 from jaxhpc.processes import handled
@@ -166,10 +167,9 @@ class Checkpointer:
             if not step:
                 write_atomically(path, now)
             elif (before := path.read_text(errors="surrogateescape")) != now:
-                print(
-                    f"jaxhpc: warning: these checkpoints were begun with `{before}`, and go on with `{now}`. "
-                    f"To start afresh, move {self.folder} away.",
-                    file=sys.stderr,
+                warn(
+                    f"these checkpoints were begun with `{before}`, and go on with `{now}`. "
+                    f"To start afresh, move {self.folder} away."
                 )
 
     def _count_fruitless_starts(self, step: int) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from etils import epath  # type: ignore[import-untyped]
 from jax.experimental import multihost_utils
 
 from jaxhpc.errors import BadInput, JaxhpcError
+from jaxhpc.messages import say
 from jaxhpc.node.checkpoints import leaves
 
 FORMAT = 1
@@ -114,10 +114,7 @@ class Store:
         if self._tidies:
             for step, problem in damaged.items():
                 aside = (self.folder / str(step)).rename(self.folder / f"{step}.damaged-{int(time.time())}")
-                print(
-                    f"jaxhpc: the checkpoint of step {step} is damaged ({problem}). It is now {aside}.",
-                    file=sys.stderr,
-                )
+                say(f"the checkpoint of step {step} is damaged ({problem}). It is now {aside}.")
             for leftover in [
                 *self.folder.glob("[0-9]*.orbax-checkpoint-tmp*"),
                 *self.folder.glob("[0-9]*.old"),

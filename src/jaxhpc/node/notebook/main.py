@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from jaxhpc.errors import JaxhpcError, explained
+from jaxhpc.messages import say
 from jaxhpc.node.notebook import report
 from jaxhpc.node.notebook.execution import execute, load_notebook
 from jaxhpc.node.notebook.progress import cell_progress
@@ -59,7 +60,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     except (JaxhpcError, OSError) as error:
-        print(f"jaxhpc: {explained(error)}", file=sys.stderr)
+        say(explained(error))
         return 2
 
 

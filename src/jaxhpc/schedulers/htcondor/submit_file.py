@@ -10,6 +10,15 @@ from jaxhpc.schedulers.states import REQUEUE
 
 Lines = dict[str, object]
 
+DIRECTIVES = (
+    "batch_name", "executable", "arguments", "initialdir", "environment", "getenv", "transfer_executable",
+    "should_transfer_files", "accounting_group", "universe", "machine_count", "+ParallelShutdownPolicy", "request_gpus",
+    "+request_gpus", "require_gpus", "requirements", "request_cpus", "request_memory", "allowed_job_duration",
+    "max_materialize", "output", "error", "erase_output_and_error_on_restart", "log", "kill_sig", "want_graceful_removal",
+    "on_exit_remove",
+)  # fmt: skip
+directive_name = str.lower
+
 # Some sites ban `getenv = true`, and without it a job has not even a HOME.
 _PASSED_ON = ("HOME", "USER", "PATH", "LANG", "LD_LIBRARY_PATH", "JAXHPC_RUNS", SIMULATE)
 _ALSO_PASSED_ON = ("LOGNAME", "LC_ALL", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDOR_CONFIG")

@@ -15,3 +15,5 @@ from jaxhpc.schedulers.local.script import render
 
 SUFFIX = ".sh"
 SUBMIT = "bash"
+DIRECTIVES = ()
+directive_name = str

@@ -8,6 +8,11 @@ from jaxhpc.schedulers.job import Job, Pattern, Request, Site, Slot
 
 Directives = dict[str, object]
 
+DIRECTIVES = (
+    "job-name", "partition", "account", "qos", "constraint", "nodes", "gpus-per-node", "gres", "gpus", "cpus-per-task",
+    "mem", "time", "ntasks-per-node", "exclude", "array", "dependency", "requeue", "chdir", "output", "error", "open-mode",
+)  # fmt: skip
+
 
 def render(job: Job) -> str:
     request = job.request
@@ -80,9 +85,9 @@ def _resources(request: Request, site: Site) -> Directives:
 
 
 def _with_site_rules(directives: Directives, site: Site) -> Directives:
-    dropped = {_option(name) for name in site.drop}
+    dropped = {directive_name(name) for name in site.drop}
     kept = {name: value for name, value in directives.items() if name not in dropped}
-    merged = kept | {_option(name): value for name, value in site.add.items()}
+    merged = kept | {directive_name(name): value for name, value in site.add.items()}
     return {name: value for name, value in merged.items() if value is not None and value is not False}
 
 
@@ -104,8 +109,8 @@ def _log_path(pattern: Pattern, node: str = "0") -> str:
     return path
 
 
-def _option(name: str) -> str:
-    return name.lstrip("-").replace("_", "-")
+def directive_name(typed: str) -> str:
+    return typed.lstrip("-").replace("_", "-")
 
 
 def _clock(seconds: int | None) -> str | None:

@@ -1,18 +1,11 @@
-"""Remarks and errors. They go to stderr, so that stdout holds only what was asked for."""
+"""What a command says while it waits, and when it is interrupted."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from jaxhpc.messages import say
 from jaxhpc.wording import printable
-
-
-def say(text: str) -> None:
-    print(printable(f"jaxhpc: {text}"), file=sys.stderr, flush=True)
-
-
-def warn(text: str) -> None:
-    say(f"warning: {text}")
 
 
 def each_change() -> Callable[[str], None]:
