@@ -12,32 +12,42 @@ die() { echo "test.sh: $*" >&2; exit 1; }
 
 state=${JAXHPC_TEST_DIR:-/tmp/jaxhpc-test-$EUID}
 [[ ! -e $state || (-O $state && ! -L $state) ]] || die "$state is not yours. Set JAXHPC_TEST_DIR to a folder that is."
-mkdir -p "$state/home"
+
+# A copy, which another user can be given, and which stays as it is while you edit.
+checkout=$state/checkout
+rm -rf "$checkout" "$state/dist"
+mkdir -p "$checkout"
+tar --create --exclude-vcs --exclude-from <(sed '/^[!/]/d; s,/$,,' .gitignore) . | tar --extract -C "$checkout"
+cp .gitignore "$checkout"
+cd "$checkout"
 
 # HTCondor runs no job as root, and root would pass every test of permissions. So root tests as `nobody`.
-as_tester=()
 if ((EUID == 0)); then
+    mkdir -p "$state/home"
     chown nobody "$state/home"
-    as_tester=(setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups
-        env HOME="$state/home" USER=nobody LOGNAME=nobody)
+    chown -R nobody .
+    exec setpriv --reuid nobody --regid "$(id -g nobody)" --clear-groups \
+        env HOME="$state/home" USER=nobody LOGNAME=nobody JAXHPC_TEST_DIR="$state/home/test" scripts/test.sh "$@"
 fi
+
+# The tests start thousands of Pythons, and each would compile its imports again.
+unset PYTHONDONTWRITEBYTECODE
 
 uv=$state/tools/bin/uv
 if [[ ! -x $uv ]]; then
-    python3 -m venv "$state/tools"
+    python3 -m venv "$state/tools" || die "python3 cannot make a venv. On Debian or Ubuntu, install python3-venv."
     "$state/tools/bin/pip" install --quiet uv
 fi
 
-# Prints the path of a Python of this version that the tester can run, fetching one if need be.
+# Prints the path of a Python of this version, fetching one if need be.
 find_python() {
     local own=$state/python$1 candidate tool
     for candidate in "$own/bin/python" "$own"/*/bin/python $(type -ap "python$1"); do
-        # sh makes the attempt with the tester's own rights; setpriv would still have root's.
-        "${as_tester[@]}" sh -c '"$@"' sh "$candidate" -c 'import ensurepip' 2>/dev/null && echo "$candidate" && return
+        "$candidate" -c 'import ensurepip' 2>/dev/null && echo "$candidate" && return
     done
     for tool in micromamba mamba conda; do
         command -v $tool >/dev/null || continue
-        $tool create --quiet --yes --copy --prefix "$own" --override-channels --channel conda-forge "python=$1" >&2
+        $tool create --quiet --yes --prefix "$own" --override-channels --channel conda-forge "python=$1" >&2
         echo "$own/bin/python"
         return
     done
@@ -51,22 +61,15 @@ make_environment() { # NAME PYTHON_VERSION EXTRAS
         python=$(find_python "$2")
         "$uv" venv --quiet --clear --python "$python" "$state/$1"
     fi
-    "$uv" pip install --quiet --link-mode copy --compile-bytecode --python "$state/$1" --upgrade --exact \
-        --reinstall-package jaxhpc "$(echo "$state"/dist/*.whl)[$3]"
+    "$uv" pip install --quiet --python "$state/$1" --upgrade --exact --reinstall-package jaxhpc \
+        "$(echo "$state"/dist/*.whl)[$3]"
 }
 
 run_pytest() { # NAME ARGS...
-    (cd "$checkout" && "${as_tester[@]}" env VIRTUAL_ENV="$state/$1" PATH="$state/$1/bin:$PATH" pytest -p no:cacheprovider "${@:2}")
+    VIRTUAL_ENV="$state/$1" PATH="$state/$1/bin:$PATH" pytest "${@:2}"
 }
 
-# The tester may not be able to read this folder, and its permissions are not ours to change.
-checkout=$state/checkout
-rm -rf "$checkout" "$state/dist"
-mkdir "$checkout"
-tar --create --exclude-vcs --exclude-from <(sed '/^[!/]/d; s,/$,,' .gitignore) . | tar --extract -C "$checkout"
-cp .gitignore "$checkout"
-((EUID != 0)) || chown -R nobody "$checkout"
-"$uv" build --quiet --wheel --out-dir "$state/dist" "$checkout"
+"$uv" build --quiet --wheel --out-dir "$state/dist"
 make_environment newest 3.12 test
 
 if (($# > 0)) && [[ $1 != --quick ]]; then
@@ -77,8 +80,8 @@ fi
 bin=$state/newest/bin
 "$bin/ruff" check
 "$bin/ruff" format --check --quiet
-"$bin/mypy"
 "$bin/shellcheck" --external-sources .ci/run scripts/*.sh scripts/practice/*.sh jobs/slurm/*.sbatch
+"$bin/mypy" --cache-dir "$state/mypy"
 
 if (($# > 0)); then
     run_pytest newest --numprocesses 2 -m 'not (slow or cluster or tutorial or browser or install or compiler)'
@@ -91,14 +94,15 @@ other_environments() {
     # Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
     make_environment newest-compiler 3.12 test,preflight
     make_environment oldest 3.11 test,preflight
-    JAX_PLATFORMS=cpu run_pytest newest-compiler --numprocesses 2 -m compiler
-    JAX_PLATFORMS=cpu run_pytest oldest --numprocesses 2 -m 'oldest_too and compiler'
+    export JAX_PLATFORMS=cpu
+    run_pytest newest-compiler --numprocesses 2 -m compiler
+    run_pytest oldest -m 'oldest_too and compiler'
 }
 
 # Side by side, since a test on a scheduler mostly waits.
 other_environments >"$state/others.log" 2>&1 &
 others=$! status=0
-run_pytest newest --numprocesses 4 --maxschedchunk 1 --durations 10 -m 'not (slow or compiler)' || status=1
+run_pytest newest --numprocesses 4 --maxschedchunk 1 --durations 10 || status=1
 wait $others || status=1
 cat "$state/others.log"
 exit $status
