@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from support import CORE, ROOT, TUTORIALS, in_this_process, jaxhpc, run, slow_but
+from support import CORE, ROOT, TUTORIALS, in_this_process, jaxhpc, run
 
 JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch"}
 
@@ -20,7 +20,7 @@ def answer_of(exercise):
     "name", [pytest.param(name, marks=[pytest.mark.oldest_too] * (name in CORE)) for name in TUTORIALS]
 )
 def test_passes_plain_nbconvert_with_the_answers_filled_in(name, home):
-    jaxhpc("init", ".")
+    in_this_process("init", ".")
     notebook = Path("tutorials", TUTORIALS[name].name)
     content = nbformat.read(notebook, 4)
     for exercise, attempt in pairwise(content.cells):
@@ -46,7 +46,7 @@ def test_passes_plain_nbconvert_with_the_answers_filled_in(name, home):
 
 @pytest.mark.compiler
 @pytest.mark.usefixtures("gpu_compiler")
-@pytest.mark.parametrize("name", slow_but(["offloading", "meshes"], "offloading"))
+@pytest.mark.parametrize("name", ["offloading", "meshes"])
 def test_the_preflight_sections_run_with_the_gpu_compiler(name):
     printed = jaxhpc("run", name, env={"JAXHPC_SIMULATE_GPUS": "1"}).stdout
     assert "is skipped" not in printed and "Traceback" not in printed

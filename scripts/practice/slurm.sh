@@ -70,7 +70,7 @@ DefMemPerCPU=1000
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
-KillWait=5
+KillWait=15
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu

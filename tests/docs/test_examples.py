@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import PAGES, SOFTWARE, eventually, examples, jaxhpc, run
+from support import PAGES, SOFTWARE, eventually, examples, finished, in_this_process, run
 
 NOT_RUN_HERE = {
     r"scripts/(quickstart|install)\.sh|pip install|jaxhpc init": "tests/end_to_end/test_install.py runs it",
@@ -52,7 +52,7 @@ def case(page, cluster):
 )
 def test_a_page_can_be_followed(home, use_cluster, page, cluster):
     use_cluster(cluster)
-    jaxhpc("init", ".")
+    in_this_process("init", ".")
     practice = f"/tmp/jx-docs-{os.getpid()}"
     settings = {"JAXHPC_PRACTICE_DIR": practice, "JAXHPC_PRACTICE_SOFTWARE": str(SOFTWARE)}
     try:
@@ -61,11 +61,11 @@ def test_a_page_can_be_followed(home, use_cluster, page, cluster):
         if Path(practice).exists():
             run("scripts/practice_cluster.sh", "stop", "slurm", env=settings)
             run("rm", "-r", practice)
-        runs = [entry["run"] for entry in json.loads(jaxhpc("status", "--json").stdout)["runs"]]
+        runs = [entry["run"] for entry in json.loads(in_this_process("status", "--json"))["runs"]]
         for name in (name for name in runs if name.startswith("lab-")):
-            jaxhpc("cancel", name)
+            in_this_process("cancel", name)
     for name in (name for name in runs if not name.startswith("lab-")):
-        jaxhpc("wait", name)
+        finished(name)
     # A job file that was submitted by hand leaves a report.
     by_hand = len(re.findall(r"(?m)^(condor_submit|sbatch) ", "\n".join(steps(page))))
     eventually(lambda: len(list(Path("runs").glob("*/index.html"))) >= by_hand)

@@ -8,7 +8,18 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from support import AWKWARD, TUTORIALS, eventually, jaxhpc, record_of, run, shorten, slow_but, write
+from support import (
+    AWKWARD,
+    TUTORIALS,
+    eventually,
+    in_this_process,
+    jaxhpc,
+    record_of,
+    run,
+    shorten,
+    slow_but,
+    write,
+)
 
 pytestmark = pytest.mark.cluster
 SITES = ["htcondor", "orangegrid", "slurm"]
@@ -18,7 +29,7 @@ LAUNCHING = {"multi_node": 2, "checkpoints": 1}  # their job files run a script,
 
 @pytest.fixture(autouse=True)
 def project(clean_start):
-    jaxhpc("init", "my project")
+    in_this_process("init", "my project")
     os.chdir("my project")
 
 

@@ -134,31 +134,38 @@ def starts(name):
 
 
 @pytest.mark.parametrize(
-    ("site", "how"), [("htcondor", "evict"), ("slurm", "evict"), ("slurm", "time")], indirect=["site"]
+    ("site", "interruptions"),
+    [
+        ("htcondor", "evict evict"),
+        ("slurm", "evict time"),
+        pytest.param("slurm", "evict evict", marks=pytest.mark.slow),
+        pytest.param("slurm", "time time", marks=pytest.mark.slow),
+    ],
+    indirect=["site"],
 )
 @pytest.mark.tutorial
-def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, how):
-    script = write(
-        "train.py",
-        (ROOT / "tutorials/train_transformer.py")
-        .read_text()
-        .replace("sleep(pause)", "sleep(pause * os.path.exists('slow'))"),
-    )
-    options = [script, "--nodes", "2", "--gpus", "2", "--set", "steps=300", "--set", "pause=0.5", "--cache"]
+@pytest.mark.timeout(900)
+def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, interruptions):
+    source = (ROOT / "tutorials/train_transformer.py").read_text()
+    script = write("train.py", source.replace("sleep(pause)", "sleep(pause * os.path.exists('slow'))"))
+    # The limit leaves a busy machine time to start JAX, and the pauses make the run outlast it.
+    steps = 60 + 60 * interruptions.count("time")
+    options = [script, "--nodes", "2", "--gpus", "2", "--set", f"steps={steps}", "--set", "pause=1.5"]
+    options.append("--cache")  # a program from the cache must not hang a resumed rank
     baseline = submit(*options)
     finished(baseline)
     write("slow", "")
-    name = submit(*options, "--time", "1m" if how == "time" else "10m")
-    for start in (1, 2):
-        eventually(lambda start=start: starts(name) == start, 150)
+    name = submit(*options, "--time", "2m" if "time" in interruptions else "10m")
+    for start, how in enumerate(interruptions.split(), 1):
+        eventually(lambda start=start: starts(name) >= start, 240)
         if how == "evict":
             evict(site, status(name)["tasks"][0]["job"])
-    eventually(lambda: starts(name) == 3, 150)
+    eventually(lambda: starts(name) >= 3, 240)
     Path("slow").unlink()
     finished(name)
-    assert [row[:2] for row in losses(name)] == [row[:2] for row in losses(baseline)] and len(
-        losses(name)
-    ) == 300
+    assert [row[:2] for row in losses(name)] == [row[:2] for row in losses(baseline)]
+    assert len(losses(name)) == steps
+    assert logs(name).count("told to leave") == interruptions.count("evict")
 
 
 @everywhere

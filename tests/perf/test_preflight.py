@@ -10,7 +10,6 @@ import optax
 import pytest
 from jax import P
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
-from support import slow_but
 
 from jaxhpc import JaxhpcError, preflight
 from jaxhpc.perf.preflight.gpus import GPUS
@@ -193,7 +192,7 @@ def test_what_does_not_fit_is_said_not_to_and_nothing_is_allocated():
         )
 
 
-@pytest.mark.parametrize("gpu", slow_but(GPUS, "T4", "V100", "L40S", "H100"))
+@pytest.mark.parametrize("gpu", GPUS)
 def test_every_card_compiles_or_says_why_not(gpu):
     if GPUS[gpu].capability < 7.5:
         with pytest.raises(JaxhpcError, match="CUDA 13 cannot target"):
