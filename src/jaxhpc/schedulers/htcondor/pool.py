@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from jaxhpc.errors import BadInput
+from jaxhpc.schedulers.htcondor.submit_file import directive_name
 from jaxhpc.schedulers.job import Job, Site
 from jaxhpc.schedulers.pool import Gpu, Machine
 from jaxhpc.schedulers.tools import SchedulerError, run_tool
@@ -61,7 +62,7 @@ def refuse_impossible(job: Job) -> None:
                 f"This pool has no dedicated scheduler, so a job of {job.request.nodes} nodes would wait for ever. "
                 "Use one node with several GPUs, or ask the administrators to enable the parallel universe."
             )
-        if "should_transfer_files" not in {name.lower() for name in (*job.site.add, *job.site.drop)}:
+        if "should_transfer_files" not in map(directive_name, (*job.site.add, *job.site.drop)):
             _refuse_unshared_files()
     except SchedulerError:
         pass  # the schedd may take jobs while the collector is away

@@ -42,12 +42,12 @@ def render(job: Job) -> str:
         "An eviction sends USR2, a cancel kills at once, and the job may ask to run again.": _requeueing(job),
     }
     site = job.site
-    replaced = {name.lower() for name in (*site.drop, *site.add)}
+    replaced = {directive_name(name) for name in (*site.drop, *site.add)}
     blocks = ["\n".join(shell.comment_lines(job))]
     if not (job.python or _needs_shell(job)):
         blocks.append(_ACTIVE_ENVIRONMENT)
     for title, lines in sections.items():
-        blocks.append(_block(title, {k: v for k, v in lines.items() if k.lower() not in replaced}))
+        blocks.append(_block(title, {k: v for k, v in lines.items() if directive_name(k) not in replaced}))
     if site.add:
         blocks.append(_block("The site's own lines.", dict(site.add)))
     return "\n\n".join(filter(None, [*blocks, f"queue {job.array}" if job.array else "queue"])) + "\n"
