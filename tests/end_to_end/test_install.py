@@ -25,7 +25,7 @@ from support import (
 )
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
-NEEDS_AN_EXTRA = "nufft"  # for a section, and must go on without it
+NEED_AN_EXTRA = {"top_k", "nufft"}  # for a section, and must go on without it
 
 
 @pytest.fixture
@@ -113,10 +113,10 @@ def test_from_a_wheel_the_whole_course_is_one_report_that_needs_no_network(page,
     in_a_new_environment(*install, WHEEL=str(wheel))
     os.chdir("jax-course")
     Path("tutorials", TUTORIALS["nufft"].name).unlink()  # so that the installed copy is taken
-    for name in TUTORIALS.keys() - {NEEDS_AN_EXTRA}:
+    for name in TUTORIALS.keys() - NEED_AN_EXTRA:
         shorten(name)
     printed = in_a_new_environment(shown("README.md", "jaxhpc run --all"), JAXHPC_SIMULATE_GPUS="1")
-    assert "pip install jax-finufft" in printed
+    assert "pip install 'jax[cuda13-local]'" in printed and "pip install jax-finufft" in printed
     assert "usage" in run("scripts/practice_cluster.sh", status=2).stderr
     assert Path("scripts/practice/condor_config").is_file()
     read_the_report(page, Path(re.search("Report: (.*)", printed)[1]))
@@ -132,7 +132,7 @@ def read_the_report(page, index):
         page.wait_for_url(f"**/{source.stem}.html")
         assert page.locator("[rel=prev]").count() == 2 * (number > 1)
         widths = page.eval_on_selector_all("main img", "images => images.map(image => image.naturalWidth)")
-        assert source.stem[3:] != NEEDS_AN_EXTRA or min(widths) > 400
+        assert source.stem[3:] not in NEED_AN_EXTRA or min(widths) > 400
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         answers = page.locator("details pre").all()
         assert answers and not any(answer.is_visible() for answer in answers)

@@ -157,10 +157,10 @@ def test_a_two_node_run_that_is_interrupted_twice_is_bit_identical(site, interru
     write("slow", "")
     name = submit(*options, "--time", "2m" if "time" in interruptions else "10m")
     for start, how in enumerate(interruptions.split(), 1):
-        eventually(lambda start=start: starts(name) >= start, 240)
+        eventually(lambda start=start: starts(name) == start, 240)
         if how == "evict":
             evict(site, status(name)["tasks"][0]["job"])
-    eventually(lambda: starts(name) >= 3, 240)
+    eventually(lambda: starts(name) == 3, 240)
     Path("slow").unlink()
     finished(name)
     assert [row[:2] for row in losses(name)] == [row[:2] for row in losses(baseline)]
