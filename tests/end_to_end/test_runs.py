@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -253,6 +254,22 @@ def test_the_schedulers_own_hold_and_cancel_are_seen(site):
     eventually(lambda: job not in queued(site))
     forget(site, name)
     assert finished(name, 1)[0]["state"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("site", "first_signal"), [("htcondor", signal.SIGKILL), ("slurm", signal.SIGTERM)], indirect=["site"]
+)
+def test_a_cancel_that_reaches_the_script_before_its_supervisor_is_no_failure(site, first_signal):
+    write("work.py", "import os; open('pids', 'w').write(f'{os.getpid()} {os.getppid()}')\n" + WORK)
+    name = submit("work.py", "--set", "do=wait")
+    job = running(name)["job"]
+    script, supervisor = map(int, Path("pids").read_text().split())
+    os.kill(script, first_signal)
+    time.sleep(0.7)  # a busy scheduler, between two of its signals
+    os.kill(supervisor, signal.SIGSTOP)  # so that a slow cancel still comes in time
+    jaxhpc("cancel", name)
+    eventually(lambda: job.partition(".")[0] not in queued(site))
+    assert status(name)["state"] == "cancelled"
 
 
 @pytest.mark.parametrize("site", ["htcondor", "slurm"], indirect=True)

@@ -23,6 +23,7 @@ from jaxhpc.wording import duration
 
 _GRACE_SECONDS = 4
 _SETTLE_SECONDS = 1
+_LINGER_SECONDS, _LINGER_SECONDS_IF_KILLED = 0.5, 3
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Supervisor:
         self.peers = Peers(peers_folder, self.place)
         name, now = scheduler_of_job(), time.time()
         self._scheduler = scheduler_named(name) if name else None
+        self._on_cluster = name not in (None, "local")
         self._limit = seconds or (self.place.ends_at and self.place.ends_at - now)
         self._deadline = min(filter(None, [seconds and now + seconds, self.place.ends_at]), default=None)
         self._warning = min(warning, (self._limit or 0) / 4)
@@ -82,7 +84,8 @@ class Supervisor:
         def forward(number: int) -> None:
             if number in signals.EVICTION:
                 self._signalled = number
-            os.kill(child.pid, number)
+            if child.returncode is None:
+                os.kill(child.pid, number)
 
         verdict, kill_at, look_at = None, float("inf"), 0.0
         with signals.forwarded(forward):
@@ -95,12 +98,25 @@ class Supervisor:
                 if time.monotonic() > kill_at:
                     os.kill(child.pid, signal.SIGKILL)
                 time.sleep(0.05)
-        code = child.returncode = os.waitstatus_to_exitcode(reaped[1])
+            code = child.returncode = os.waitstatus_to_exitcode(reaped[1])
+            if self._on_cluster and verdict is None:
+                self._linger(code)
         peak_mb = reaped[2].ru_maxrss // (2**20 if sys.platform == "darwin" else 2**10)
         own = Ending(code, f"{name} {describe_exit(code)}." if code else "")
         if code and verdict is None and self._signalled:
             verdict = self._out_of_time()
         return replace(verdict or own, peak_mb=peak_mb, signalled=self._signalled)
+
+    def _linger(self, exit_code: int) -> None:
+        """Waits for a signal of our own, since HTCondor and Slurm signal a job's processes one by one, children first.
+
+        Otherwise a cancel or a preemption could pass for the work's own ending.
+        """
+        # One of several ranks must report its death before the others, which it takes along, settle the blame.
+        killed = -exit_code in (signal.SIGKILL, signal.SIGTERM) and self.place.ranks == 1
+        until = time.monotonic() + (_LINGER_SECONDS_IF_KILLED if killed else _LINGER_SECONDS)
+        while not self._signalled and time.monotonic() < until:
+            time.sleep(0.05)
 
     def _out_of_time(self) -> Ending | None:
         if not (self._keeps_limit and self._deadline and self._limit and time.time() >= self._deadline):
