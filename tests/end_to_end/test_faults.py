@@ -57,16 +57,17 @@ def on_a_small_disk(script):
     ("spoil", "message"),
     [
         ("fill", "No space left on device. Free some"),
-        ("mount -o remount,bind,ro $PWD", "Read-only file system. Work in"),
+        ("until mount -o remount,bind,ro $PWD; do sleep 0.1; done", "Read-only file system. Work in"),
     ],
+    ids=["full", "read-only"],
 )
 def test_a_full_or_read_only_disk_is_named_and_the_old_records_stand(spoil, message):
     write("s.py", "import sys; print('the log'); sys.exit(3)")
     write_notebook("n.ipynb", "1")
     commands = ["submit ../s.py", "retry last", "init course", "run ../n.ipynb"]
-    script = f"jaxhpc submit ../s.py --wait >/dev/null 2>&1; {spoil}\n" + "".join(
-        f"jaxhpc {c}\n" for c in commands
-    )
+    # The runner outlives its task by a moment, with its log open and locked.
+    script = f"jaxhpc submit ../s.py --wait >/dev/null 2>&1; flock runs/*/logs/*.events true; {spoil}\n"
+    script += "".join(f"jaxhpc {command}\n" for command in commands)
     printed = on_a_small_disk(
         script + "jaxhpc status; jaxhpc logs last; find . -path './course/*' -type f; ls runs"
     )
