@@ -114,9 +114,11 @@ class Supervisor:
         """
         # One of several ranks must report its death before the others, which it takes along, settle the blame.
         killed = -exit_code in (signal.SIGKILL, signal.SIGTERM) and self.place.ranks == 1
-        until = time.monotonic() + (_LINGER_SECONDS_IF_KILLED if killed else _LINGER_SECONDS)
-        while not self._signalled and time.monotonic() < until:
+        left = _LINGER_SECONDS_IF_KILLED if killed else _LINGER_SECONDS
+        # Not by the clock, which runs on while a whole node is stalled.
+        while not self._signalled and left > 0:
             time.sleep(0.05)
+            left -= 0.05
 
     def _out_of_time(self) -> Ending | None:
         if not (self._keeps_limit and self._deadline and self._limit and time.time() >= self._deadline):
