@@ -11,6 +11,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 die() { echo "test.sh: $*" >&2; exit 1; }
 
 state=${JAXHPC_TEST_DIR:-/tmp/jaxhpc-test-$EUID}
+[[ $state == /* ]] || die "JAXHPC_TEST_DIR must start with /. Give its full path."
 [[ ! -e $state || (-O $state && ! -L $state) ]] || die "$state is not yours. Set JAXHPC_TEST_DIR to a folder that is."
 
 # A copy, which another user can be given, and which stays as it is while you edit.
