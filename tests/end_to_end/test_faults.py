@@ -65,7 +65,7 @@ def test_a_full_or_read_only_disk_is_named_and_the_old_records_stand(spoil, mess
     write("s.py", "import sys; print('the log'); sys.exit(3)")
     write_notebook("n.ipynb", "1")
     commands = ["submit ../s.py", "retry last", "init course", "run ../n.ipynb"]
-    # The runner outlives its task by a moment, with its log open and locked.
+    # The runner outlives its task by a moment, with its log open. A remount fails until it is closed.
     script = f"jaxhpc submit ../s.py --wait >/dev/null 2>&1; flock runs/*/logs/*.events true; {spoil}\n"
     script += "".join(f"jaxhpc {command}\n" for command in commands)
     printed = on_a_small_disk(

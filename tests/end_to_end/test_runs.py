@@ -268,7 +268,7 @@ def test_a_cancel_that_reaches_the_script_before_its_supervisor_is_no_failure(si
     time.sleep(0.7)  # a busy scheduler, between two of its signals
     os.kill(supervisor, signal.SIGSTOP)  # so that a slow cancel still comes in time
     jaxhpc("cancel", name)
-    eventually(lambda: job.partition(".")[0] not in queued(site))
+    eventually(lambda: job not in queued(site))
     assert status(name)["state"] == "cancelled"
 
 
