@@ -117,6 +117,7 @@ def test_from_a_wheel_the_whole_course_is_one_report_that_needs_no_network(page,
         shorten(name)
     printed = in_a_new_environment(shown("README.md", "jaxhpc run --all"), JAXHPC_SIMULATE_GPUS="1")
     assert "pip install 'jax[cuda13-local]'" in printed and "pip install jax-finufft" in printed
+    assert "replicated-work" in printed, "the stand-in for jax-finufft does not show the trap"
     assert "usage" in run("scripts/practice_cluster.sh", status=2).stderr
     assert Path("scripts/practice/condor_config").is_file()
     read_the_report(page, Path(re.search("Report: (.*)", printed)[1]))
