@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lints and tests the built wheel, on the newest JAX and the oldest. It sets up what it needs in a temporary folder.
+# Lints and tests the built wheel, on the newest dependencies and the oldest. It sets up what it needs in a temporary folder.
 #
 #   scripts/test.sh            everything
 #   scripts/test.sh --quick    no schedulers, tutorials, browser or installs
@@ -56,14 +56,14 @@ find_python() {
     printf '%s\n' "$own"/*/bin/python | head -n 1
 }
 
-make_environment() { # NAME PYTHON_VERSION EXTRAS
+make_environment() { # NAME PYTHON_VERSION EXTRAS UV_OPTIONS...
     local python
     if [[ ! -x $state/$1/bin/python ]]; then
         python=$(find_python "$2")
         "$uv" venv --quiet --clear --python "$python" "$state/$1"
     fi
     "$uv" pip install --quiet --python "$state/$1" --upgrade --exact --reinstall-package jaxhpc \
-        "$(echo "$state"/dist/*.whl)[$3]"
+        "$(echo "$state"/dist/*.whl)[$3]" "${@:4}"
 }
 
 run_pytest() { # NAME ARGS...
@@ -90,11 +90,13 @@ if (($# > 0)); then
 fi
 
 other_environments() {
-    make_environment oldest 3.11 test
+    local oldest=$state/oldest.txt
+    "$uv" pip compile --quiet --python "$state/newest" --python-version 3.11 --resolution lowest-direct pyproject.toml >"$oldest"
+    make_environment oldest 3.11 test --constraints "$oldest"
     run_pytest oldest --numprocesses 2 -m 'oldest_too and not compiler'
     # Apart, since the GPU compiler brings a CUDA plugin, and the rest must pass without one.
     make_environment newest-compiler 3.12 test,preflight
-    make_environment oldest 3.11 test,preflight
+    make_environment oldest 3.11 test,preflight --constraints "$oldest"
     export JAX_PLATFORMS=cpu
     run_pytest newest-compiler --numprocesses 2 -m compiler
     run_pytest oldest -m 'oldest_too and compiler'

@@ -144,6 +144,7 @@ def test_a_login_node_is_no_error_and_the_plugins_traceback_is_explained():
     ("package", "version", "diagnosis"),
     [
         ("jax", "0.4.13", "JAX 0.4.13 is too old"),
+        ("jax", "0.10.0", "JAX 0.10.0 is too old"),  # it cannot restore a random key from a checkpoint
         ("jax-cuda12-plugin", "0.5.0", "0.5.0 does not match jaxlib"),
     ],
 )

@@ -7,6 +7,8 @@ from support import ROOT, write
 
 from jaxhpc.node.notebook.markup import to_html
 
+pytestmark = pytest.mark.oldest_too
+
 
 def page_of(*cells):
     cells = [v4.new_markdown_cell(cell) if isinstance(cell, str) else cell for cell in cells]

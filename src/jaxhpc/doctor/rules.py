@@ -14,7 +14,7 @@ from jaxhpc.environment import gpu_names
 from jaxhpc.wording import counted
 
 Findings = Iterator[Finding]
-_OLDEST_JAX = (0, 10)
+_OLDEST_JAX = (0, 10, 2)
 _ADMINISTRATORS = "Send the administrators the output of: jaxhpc doctor --json"
 
 
@@ -59,7 +59,7 @@ def _packages(facts: Facts) -> Findings:
         yield Finding("error", "JAX is not installed for this Python.", upgrade)
         return
     if _release(versions["jax"]) < _OLDEST_JAX:
-        yield Finding("error", f"JAX {versions['jax']} is too old; jaxhpc needs 0.10 or newer.", upgrade)
+        yield Finding("error", f"JAX {versions['jax']} is too old; jaxhpc needs 0.10.2 or newer.", upgrade)
     elif _release(versions["python"]) < (3, 12):
         message = (
             f"Python {versions['python']} holds JAX at {versions['jax']}: later releases need Python 3.12."
