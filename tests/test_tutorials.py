@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from support import CORE, ROOT, TUTORIALS, in_this_process, jaxhpc, run
+from support import CORE, ROOT, TUTORIALS, in_this_process, jaxhpc, python, run
 
 JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch"}
 
@@ -42,6 +42,16 @@ def test_passes_plain_nbconvert_with_the_answers_filled_in(name, home):
     assert not [
         out["text"] for out in outputs if out.get("name") == "stderr" and "Warning" in str(out["text"])
     ]
+
+
+@pytest.mark.tutorial
+def test_finufft_is_timed_with_threads_that_do_not_spin():
+    """If they spin, one device can seem slower than the sharded call, which turns the lesson round."""
+    cells = [cell.source for cell in nbformat.read(TUTORIALS["nufft"], 4).cells if cell.cell_type == "code"]
+    loading = next(index for index, source in enumerate(cells) if "jax_finufft" in source)
+    env = {"JAXHPC_SIMULATE_GPUS": "1", "OMP_DISPLAY_ENV": "verbose", "PYTHONPATH": str(ROOT / "tutorials")}
+    settings = python("\n".join(cells[: loading + 1]), env={**env, "OMP_WAIT_POLICY": None}).stderr
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", settings)) == {"0"}
 
 
 @pytest.mark.compiler
