@@ -2,8 +2,10 @@
 
 import inspect
 import json
+import os
 import shutil
 import sys
+import tempfile
 from operator import attrgetter
 from pathlib import Path
 
@@ -198,6 +200,22 @@ def test_a_call_that_was_stored_with_its_script_runs():
     code += f"file = pathlib.Path({str(ROOT / 'tests/stored/function-2/calls/0.pkl')!r})\n"
     code += "print(packed_call.load(file, is_resumed=False)[0].result())"
     assert python(code).stdout == "42\n"
+
+
+def test_a_pickled_hydra_multirun_is_migrated_for_a_retry_and_a_rerun():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chdir(folder)
+        shutil.unpack_archive(ROOT / "tests/stored/hydra-2.tar.gz", filter="data")
+        assert len(folder) == len("/home/user/waves")  # a pickle states the length of each text
+        for file in filter(Path.is_file, Path().rglob("*")):
+            file.write_bytes(file.read_bytes().replace(b"/home/user/waves", folder.encode()))
+        write("conf/large.yaml", "scale: 99")
+        old, before = status("app")["run"], status("app")["tasks"][0]
+        jaxhpc("retry", old, "--env=FIXED=1", "--resume", "--wait")
+        first, second = status(old)["tasks"]
+        assert first == before and second["result"] == {"product": 60, "resumed": True}
+        jaxhpc("rerun", old, "--task=1", "--wait")
+        assert status("last")["tasks"][0]["result"] == {"product": 60, "resumed": False}
 
 
 def test_a_stored_profile_reads_the_same():

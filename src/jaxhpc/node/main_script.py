@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+import runpy
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -41,3 +42,9 @@ def load(run_folder: Path) -> list[str]:
     if (run_folder / VARIABLES).exists():
         vars(main).update(pickle.loads((run_folder / VARIABLES).read_bytes()))
     return script.shared_names
+
+
+def run_program(module: str, arguments: list[str]) -> None:
+    """Runs a whole program, as `python -m` would. It is the call of a migrated Hydra task."""
+    sys.argv[1:] = arguments
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -49,6 +49,7 @@ def add_names(run: Run, work: Function, submission: Submission, job_file: Path) 
             if not submission.shared_disk:
                 _point_into_run(paths, run, work, submission, task)
     link(job_file, JobPaths(work.folder, job_id(job, 0, submission.array), 0).submission_file)
+    private_folder(work.folder).mkdir(parents=True, exist_ok=True)  # it may have been deleted before a retry
     write_atomically(run_pointer(work.folder, submission.scheduler, job), str(run.folder))
 
 

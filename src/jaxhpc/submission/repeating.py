@@ -11,6 +11,7 @@ from jaxhpc.model.work import Command, Function, Program, arguments_of, with_arg
 from jaxhpc.runs.attempts import TaskStatus
 from jaxhpc.runs.folder import Run
 from jaxhpc.runs.records import Submission, SubmitOptions, SweepTable
+from jaxhpc.submission import hydra_migration
 from jaxhpc.submission.freezing import check_startable, warn_of_likely_mistakes
 from jaxhpc.submission.plan import Part, Warn, make_parts
 from jaxhpc.submission.sites import find_site, with_overrides
@@ -84,10 +85,7 @@ def _check(
             f"{run.name} has no frozen configs, so --isolate has no copy to start in. Leave it out."
         )
     if isinstance(work, Function):
-        if (run.folder / "calls/hydra.pkl").exists():
-            raise BadInput(
-                f"{run.name} is a Hydra multirun that an earlier jaxhpc pickled. Start that multirun again."
-            )
+        hydra_migration.migrate(run, code)
         return
     if isinstance(work, Command) and given.arguments is not None:
         if not work.words:

@@ -124,6 +124,9 @@ def carry_over(task: TaskStatus, new: TaskFolders) -> None:
         if target.is_relative_to(old.output):
             link.unlink()
             link.symlink_to(new.output / target.relative_to(old.output))
+        elif link == new.output / "hydra":  # of a migrated run
+            link.unlink()
+            shutil.copytree(target, link, symlinks=True)
     # Hydra gave the task a folder in the project, and gives a rerun one in the task's own.
     for path in outputs.made_in_project(old, float("inf")):
         if path.endswith("/.hydra/hydra.yaml"):
