@@ -113,6 +113,17 @@ def test_a_config_file_that_is_named_counts_and_an_output_does_not(crash):
     assert "settings: the file model.toml has changed; the file wide.yaml in --use has changed." in message
 
 
+def test_a_config_of_any_name_counts_and_a_file_that_training_writes_does_not(crash):
+    crash.unlink()
+    write("model.py", "SCALE = len(open('exp1.yaml').read(1)); HISTORY = 'history.json'")
+    write("parts/lazy.py", "import model, time; SCALE = 1; open(model.HISTORY, 'w').write(str(time.time()))")
+    write("history.json", "[]"), write("exp1.yaml", "a: 1"), write("small.json", "1")
+    train("--model=small.json")
+    write("exp1.yaml", "a: 2"), write("small.json", "2")
+    message = train("--model=small.json", status=1)
+    assert "settings: the file exp1.yaml has changed; the file small.json in --model has changed." in message
+
+
 def test_a_block_that_only_restores_reads_any_experiment(crash):
     train(status=1)
     reader = "import jaxhpc\nwith jaxhpc.Checkpointer() as c:\n    w, step = c.restore(0.0)\n"

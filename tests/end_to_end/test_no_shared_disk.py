@@ -151,7 +151,7 @@ def test_a_sweep_gets_the_variables_and_its_files_come_back_to_where_they_would_
     write("outputs/old", "mine")
     write("stats.json", "1")
     code = """
-        for path in [f"outputs/{x}", "outputs/same", "outputs/old", "model"]: Path(path).write_text(x)
+        for path in [f"outputs/model-{x}", "outputs/same", "outputs/old", "model"]: Path(path).write_text(x)
         if x == "a": Path("stats.json").write_text("2")
         report(seed=os.environ["SEED"], has_token="HF_TOKEN" in os.environ, key=os.environ["KEY"])
     """
@@ -161,13 +161,15 @@ def test_a_sweep_gets_the_variables_and_its_files_come_back_to_where_they_would_
     tasks = finished(name)
     assert [task["result"] for task in tasks] == [{"seed": "7", "has_token": False, "key": "hunter2"}] * 2
     assert {file.name: file.read_text() for file in Path("outputs").iterdir()} == {
-        "a": "a",
-        "b": "b",
+        "model-a": "a",
+        "model-b": "b",
         "old": "mine",
     }
     for path in ["model", "outputs/same", "outputs/old"]:
         assert [Path(task["folder"], path).read_text() for task in tasks] == ["a", "b"]
     assert Path("stats.json").read_text() == "2" and all(task["warnings"] for task in tasks)
+    script("s.py", "open('outputs/model-a').read()")
+    assert f"The run {name} wrote" in finished(submit("s.py", "--site=local"), 1)[0]["reason"]
 
 
 def test_a_pack_shows_its_progress_keeps_its_tasks_apart_and_is_followed_by_another_run():

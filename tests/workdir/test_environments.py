@@ -275,18 +275,23 @@ def test_a_job_of_jaxhpc_in_the_projects_environment_is_kept_from_a_later_sync(i
     assert again["changed_packages"] == {} and results(again["run"]) == [{"pinned": 1}]
 
 
-def test_a_task_says_so_if_any_other_environment_changed_while_it_waited(index):
+def test_a_task_does_not_start_if_a_package_that_it_uses_changed_while_it_waited(index):
     run("uv", "venv", "../plain")
     run("uv", "pip", "install", "--python=../plain", "--find-links=../wheels", "--no-index", "pinned==1")
     (site,) = Path("../plain").glob("lib/*/site-packages")
     write(site / "ours.pth", f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    script("main.py", "import pinned; report(pinned=pinned.version)")
     own = [Path("../plain").resolve() / "bin/python", "-m", "jaxhpc"]
     with queue_closed():
         old = json.loads(run(*own, "submit", "main.py", "--json").stdout)["run"]
+        Path("main.py").rename("../main.py")
+        other = json.loads(run(*own, "submit", write("other.py", ""), "--json").stdout)["run"]
         run("uv", "pip", "install", "--python=../plain", "--find-links=../wheels", "--no-index", "pinned==2")
-    (task,) = finished(old)
-    assert task["result"] == {"pinned": 2} and "changed while" in task["warnings"][0]
-    assert json.loads(run(*own, "rerun", old, "--json").stdout)["changed_packages"] == {}
+    assert "pinned was 1, and is now 2" in finished(old, 1)[0]["reason"]
+    run(*own, "retry", old)
+    assert results(old) == [{"pinned": 2}]
+    assert "changed while" in finished(other)[0]["warnings"][0]
+    assert json.loads(run(*own, "rerun", other, "--json").stdout)["changed_packages"] == {}
     finished("last")
 
 

@@ -79,6 +79,10 @@ def packages_in(prefix: Path) -> dict[str, str]:
     return found
 
 
+def package_name(as_written: str) -> str:
+    return re.sub(r"[_.]+", "-", as_written).lower()
+
+
 def _packages_among(folders: Iterable[str | Path]) -> dict[str, str]:
     """Goes by the names of the folders that installers leave. Reading each would take seconds."""
     found: dict[str, str] = {}
@@ -86,7 +90,7 @@ def _packages_among(folders: Iterable[str | Path]) -> dict[str, str]:
         with suppress(OSError):
             for entry in sorted(os.listdir(folder)):  # noqa: PTH208
                 if named := re.fullmatch(r"([\w.]+)-(\d[^-]*)(-py.*)?\.(dist|egg)-info", entry):
-                    found.setdefault(re.sub(r"[_.]+", "-", named[1]).lower(), named[2])
+                    found.setdefault(package_name(named[1]), named[2])
     return found
 
 

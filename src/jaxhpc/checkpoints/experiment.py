@@ -25,8 +25,6 @@ from jaxhpc.schedulers.current import job_context
 
 Arguments = dict[str, str] | None
 
-"""In each step's folder."""
-
 
 class _Call(NamedTuple):
     """One use of a Checkpointer, among those of a process."""
@@ -105,6 +103,7 @@ class Experiment:
         _last_calls[self._folder] = self._call
         if self._sources:
             self._sources.add_loaded_modules()
+            self._sources.forget_outputs()
             self._record.code = self._sources.digests
         return msgspec.json.encode(self._record)
 

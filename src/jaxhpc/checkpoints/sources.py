@@ -24,8 +24,9 @@ from jaxhpc.checkpoints.settings import as_text
 
 _MODULE, _PROGRAM = "the module ", "the main program"
 _LARGEST_CONFIG = 2**20
-# Programs also write YAML and JSON, so those must be called configs, and not outputs.
 _CONFIG = re.compile(r"(?i).*\.(toml|gin|ini|cfg)|.*(conf|cfg|param|setting).*\.(ya?ml|json)")
+# Programs also write these, so a file of another name counts only while it stays as it is.
+_MAY_BE_A_CONFIG = (".yaml", ".yml", ".json")
 _OUTPUT = re.compile(r"(?i)(?<![a-z])(out|output|result|log|save|best|final|metric)s?(?![a-z])")
 
 
@@ -41,6 +42,8 @@ class Sources:
         self.digests: dict[str, str] = {}
         self._own_package = own_package
         self._began = _process_start()
+        self._doubtful: dict[str, tuple[Path, float]] = {}
+        """The files that may be the program's own outputs, and the time of each."""
         self._seen: set[str] = {"__mp_main__"}  # multiprocessing's second name for the main program
         if program := inline_program():
             self._add_source(_PROGRAM, program, Path())
@@ -75,17 +78,28 @@ class Sources:
     def _add_configs_named_in(self, code: ast.AST, folder: Path) -> None:
         for node in ast.walk(code):
             text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-            if len(text) < 200 and _CONFIG.fullmatch(text) and not _OUTPUT.search(Path(text).name):
-                self.add_config(f"the file {text}", Path(text), folder / text)
+            is_config = len(text) < 200 and bool(_CONFIG.fullmatch(text))
+            if (is_config or text.endswith(_MAY_BE_A_CONFIG)) and not _OUTPUT.search(Path(text).name):
+                self.add_config(f"the file {text}", Path(text), folder / text, is_certain=is_config)
 
     def add_configs_among(self, arguments: dict[str, str]) -> None:
         for option, value in arguments.items():
             for word in value.split():
-                is_config = word.endswith((".yaml", ".yml")) or _CONFIG.fullmatch(f"{option} {word}")
-                if is_config and not _OUTPUT.search(f"{option} {Path(word).name}"):
-                    self.add_config(f"the file {Path(word).name} in {option}", Path(word))
+                is_config = word.endswith((".yaml", ".yml")) or bool(_CONFIG.fullmatch(f"{option} {word}"))
+                is_output = _OUTPUT.search(f"{option} {Path(word).name}")
+                if (is_config or word.endswith(_MAY_BE_A_CONFIG)) and not is_output:
+                    self.add_config(
+                        f"the file {Path(word).name} in {option}", Path(word), is_certain=is_config
+                    )
 
-    def add_config(self, label: str, *places: Path) -> None:
+    def forget_outputs(self) -> None:
+        """Drops the doubtful files that have been written since they were read."""
+        for label, (path, changed_at) in self._doubtful.items():
+            with suppress(OSError):
+                if path.stat().st_mtime != changed_at:
+                    self.digests.pop(label, None)
+
+    def add_config(self, label: str, *places: Path, is_certain: bool = True) -> None:
         for path in places:
             with suppress(OSError, ValueError):
                 status = path.stat()
@@ -95,6 +109,8 @@ class Sources:
                     self.digests.setdefault(
                         as_text(label), digest("\n".join(filter(None, map(str.rstrip, lines))))
                     )
+                    if not is_certain:
+                        self._doubtful.setdefault(as_text(label), (path.absolute(), status.st_mtime))
                 return
 
     def add_notebook(self, cells: list[str]) -> str:

@@ -4,6 +4,7 @@ import re
 
 RESULT_FILE = "result.json"
 LARGEST_RESULT = 2**20
+SHELL_SUFFIXES = (".sh", ".bash")
 LOCK_FILES = ("uv.lock", "pixi.lock", "poetry.lock", "pdm.lock", "Pipfile.lock", "conda-lock.yml")
 MANIFESTS = ("pyproject.toml", "pixi.toml", "uv.toml", ".python-version")
 """With the lock files, these say what a project's environment holds."""

@@ -1,13 +1,17 @@
 """Starts the work in the environment that was stored for it, or else records the packages that it really has."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxhpc._util.environment import ROOT
-from jaxhpc._util.versions import installed_packages, packages_in
+from jaxhpc._util.files import regular_files
+from jaxhpc._util.text import listed
+from jaxhpc._util.versions import installed_packages, package_name, packages_in, site_folders
 from jaxhpc.errors import JaxhpcError
 from jaxhpc.model.work import StoredEnvironment
 from jaxhpc.runs.environments import digest, is_intact
@@ -23,17 +27,24 @@ _PIXI_OPTIONS_FOR_THE_LOGIN_NODE = ("--manifest-path", "--frozen", "--locked", "
 
 
 def check_packages(run: Run, order: Order, task: int) -> list[str]:
-    """Raises if a stored environment is not as it was. Records other packages than were expected, and warns of them."""
+    """Raises if a stored environment, or a package that the work uses, is not as it was submitted.
+
+    Other changes are recorded, and returned as a warning.
+    """
     stored = order.code and order.code.environment
     if stored and not is_intact(stored):
         raise JaxhpcError(
             f"Its environment, {stored.folder}, has been changed or removed, or this node cannot see its Python. "
             "A retry builds it again."
         )
-    if order.packages_digest is None or order.packages_digest == digest(
-        sorted(packages_in(Path(sys.prefix)).items())
-    ):
+    if order.packages_digest is None or order.packages_digest == _digest_of_packages(_times_of_installs()):
         return []
+    changes = _changes_that_matter(run, order) if order.packages_digest else []
+    if changes:
+        raise JaxhpcError(
+            f"The packages in {sys.prefix} changed while it waited: {listed(changes, 5)}. That could change its "
+            "result. Install the old versions again before a retry, or retry at once to take the new ones."
+        )
     if order.packages_digest or task == order.tasks[0]:  # in an image, one list does for all
         write_record(run.packages_file(task, order.submission), {"packages": installed_packages()})
     warning = (
@@ -41,6 +52,34 @@ def check_packages(run: Run, order: Order, task: int) -> list[str]:
         f"It lists its own in {run.packages_file(task, order.submission)}."
     )
     return [warning] if order.packages_digest else []
+
+
+def _times_of_installs() -> tuple[int, ...]:
+    folders = [*site_folders(Path(sys.prefix)), Path(sys.prefix, "conda-meta")]
+    return tuple(folder.stat().st_mtime_ns for folder in folders if folder.exists())
+
+
+@cache
+def _digest_of_packages(_times: tuple[int, ...]) -> str:
+    """Digests this Python's packages. The tasks of a pack list them again only after an install."""
+    return digest(sorted(packages_in(Path(sys.prefix)).items()))
+
+
+def _changes_that_matter(run: Run, order: Order) -> list[str]:
+    """Describes the new versions of JAX, NumPy and the packages that the frozen code imports."""
+    from importlib.metadata import packages_distributions
+
+    records = {submission.number: submission.provenance for submission in run.submissions()}
+    then, now = records.get(order.submission, {}).get("packages") or {}, installed_packages()
+    files = regular_files(run.folder / order.code.folder) if order.code and order.code.folder else ()
+    text = "\n".join(file.read_text(errors="replace") for file in files if file.suffix in (".py", ".ipynb"))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"\b(?:import|from) .*", text))))
+    used = {"jax", "jaxlib", "numpy", *map(package_name, words - {"jaxhpc"})}
+    for module, packages in packages_distributions().items():
+        if module in words and module != "jaxhpc":
+            used.update(map(package_name, packages))
+    changed = (name for name in sorted(used & then.keys() & now.keys()) if then[name] != now[name])
+    return [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]
 
 
 def link_for_pixi(stored: StoredEnvironment, root: str) -> None:

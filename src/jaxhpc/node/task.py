@@ -84,7 +84,7 @@ def _run_attempt(
                 stored = order.code and order.code.environment
                 with for_environment(stored.prefixes if stored else ()):
                     verdict = _run_work(run, order, position, supervisor, folder, check)
-                verdict = folder.stopped() or verdict  # a shell may have gone on to its next line
+                verdict = folder.check_at_end() or verdict  # a shell may have gone on to its next line
         except (JaxhpcError, OSError) as error:
             verdict = Verdict("failed", Cause.COULD_NOT_START, explained(error), exit_code=1)
         if isinstance(work, Program):

@@ -7,7 +7,6 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
 from pathlib import Path
 
 from jaxhpc._util.environment import GUARD, MIRROR, RUNS
@@ -16,6 +15,7 @@ from jaxhpc._util.locks import in_turn
 from jaxhpc._util.text import listed
 from jaxhpc.errors import JaxhpcError
 from jaxhpc.model.context import JobContext
+from jaxhpc.model.project import SHELL_SUFFIXES
 from jaxhpc.model.verdict import Cause, Verdict
 from jaxhpc.model.work import Code, Command, Function, arguments_of
 from jaxhpc.node.identity import experiment_of, program_of
@@ -27,8 +27,7 @@ from jaxhpc.runs.records import Order
 from jaxhpc.targets import commands
 from jaxhpc.workdir import outputs
 from jaxhpc.workdir.claims import read_list
-from jaxhpc.workdir.folders import Layout, TaskFolders, owner_of
-from jaxhpc.workdir.lineage import Lineage
+from jaxhpc.workdir.folders import Author, Layout, TaskFolders, owner_of
 from jaxhpc.workdir.mirror import Mirror, Plan, adopt
 
 _MOST_SECONDS_BETWEEN_POLLS = 10
@@ -50,6 +49,7 @@ class WorkingFolder:
         self._owner = owner_of(order.submission, context.job, context.start)
         self._layout: Layout | None = None
         self._mirror: Mirror | None = None
+        self._overwritten: list[str] = []
         self._open_run: int | None = None
         self._began = self._polled_at = time.monotonic()
 
@@ -95,9 +95,11 @@ class WorkingFolder:
 
     def _plan(self) -> Plan:
         order, code = self._order, self._code
+        experiment = experiment_of(self._run, order, self._folders.task, self._words)
+        author = Author(program_of(order, self._words), experiment)
         if self.was_sent:
             code = Code(None, (), code.top or "code", code.project or order.folder)
-            return Plan(code, order.folder, "", order.is_sweep)
+            return Plan(code, author, order.folder, "", order.is_sweep)
         earlier_runs = list(dict.fromkeys(runs_before(order.after)))
         earlier = [run.task_folders(0) for run in earlier_runs if run.description.tasks == 1]
         if order.submitted_by:
@@ -105,6 +107,7 @@ class WorkingFolder:
         work = order.work
         return Plan(
             code=code,
+            author=author,
             start=order.folder,
             runs=os.path.realpath(runs_folder(order.folder)),
             is_sweep=order.is_sweep and order.isolate,
@@ -115,20 +118,13 @@ class WorkingFolder:
             arguments="\n".join(self._words),
             is_python=self._is_python,
             hidden=[] if self._leaves_the_environment() else [f"{f}/.pixi" for f in _up_from(order.folder)],
-            lineage=self._lineage,
+            resumes=order.resume,
         )
-
-    @cached_property
-    def _lineage(self) -> tuple[str, str, str, list[str] | None]:
-        run, order = self._run, self._order
-        file = run.folder.parent / f".checkpoints-{os.getuid()}" / program_of(order, self._words)
-        trusted_runs = None if order.resume else [earlier.name for earlier in runs_before(order.after)]
-        return str(file), experiment_of(run, order, self._folders.task, self._words), run.name, trusted_runs
 
     def _leaves_the_environment(self) -> bool:
         """Says whether uv or pixi has been told to run in the environment as it is."""
         target = self._run.folder / (self._code.target or "")
-        script = target.read_text(errors="replace") if target.suffix in commands.SHELL_SUFFIXES else ""
+        script = target.read_text(errors="replace") if target.suffix in SHELL_SUFFIXES else ""
         is_set = any(os.environ.get(name, "0") not in ("0", "false", "") for name in _KEEP_ENVIRONMENT)
         return is_set or bool(_LEAVES_THE_ENVIRONMENT.search("\n".join([*self._words, script])))
 
@@ -214,7 +210,7 @@ class WorkingFolder:
                 # No guard would make way for a shell's `cp model.pkl "$JAXHPC_OUTPUT"`.
                 if self._is_python:
                     outputs.show_new_files(self._folders, self._layout)
-        return self.stopped()
+        return self._stopped()
 
     def _follow_a_move(self) -> None:
         """Finds the run folder again if the user has moved it. The work's folder has moved with it."""
@@ -222,9 +218,24 @@ class WorkingFolder:
             self._run = Run(Path(f"/proc/self/fd/{self._open_run}").resolve())
             self._folders = self._run.task_folders(self._folders.task)
 
-    def stopped(self) -> Verdict | None:
+    def _stopped(self) -> Verdict | None:
         reasons = read_list(str(self._folders.work / "stopped")) if self._layout else []
-        return Verdict("failed", Cause.STOPPED_BY_GUARD, reasons[0], exit_code=1) if reasons else None
+        return _stopped_by_guard(reasons[0]) if reasons else None
+
+    def check_at_end(self) -> Verdict | None:
+        """Returns a verdict if the guard has stopped a process of the work, or if tasks have met in a file unseen."""
+        if not self._mirror:
+            return self._stopped()
+        self._follow_a_move()
+        found = self._mirror.linked_files.claim_overwritten(self._folders)
+        names = {os.path.relpath(path, self._order.folder): is_mixed for path, is_mixed in found.items()}
+        self._overwritten = [name for name, is_mixed in names.items() if not is_mixed]
+        mixed = next(filter(names.get, names), None)
+        reason = (
+            f"It used {mixed} together with another task, and one of them overwrote it, so its result may be wrong. "
+            f"Move that file away, and each task gets its own. If they are meant to use it together, add: --share {mixed}"
+        )
+        return self._stopped() or (_stopped_by_guard(reason) if mixed else None)
 
     def leave(self, has_completed: bool) -> list[str]:
         """Moves the task's new files to where they belong, and removes the mirror. Returns warnings."""
@@ -239,7 +250,11 @@ class WorkingFolder:
             return _without_dead_links(folders.output)
         if not layout or not folders.work.exists():  # the run may have been deleted
             return []
-        warnings = self._mirror.linked_files.claim_overwritten(folders, layout.start) if self._mirror else []
+        warning = (
+            f"The project's {listed(self._overwritten, 5, ', ')} was overwritten while this task used it. Later tasks "
+            "of this run do not see it. If it is an output, move it away."
+        )
+        warnings = [warning] if self._overwritten else []
         with self._in_turn():
             if folders.owner() != self._owner:  # a later start has taken over
                 return []
@@ -250,16 +265,11 @@ class WorkingFolder:
             if any(name.startswith("rank-") for name in left):
                 return warnings
             outputs.take_down(folders)
-        return warnings if "incomplete" in left else [*warnings, *self._publish()]
+        return warnings if "incomplete" in left else [*warnings, *outputs.publish(folders)]
 
-    def _publish(self) -> list[str]:
-        """Moves the task's files into the project's folders, and notes whose they are. Returns warnings."""
-        paths = self._folders.written().for_project
-        warnings = outputs.publish(self._folders)
-        with suppress(OSError):
-            for path in set(paths).difference(outputs.own_files(self._folders)):
-                Lineage(*self._lineage).add(os.path.realpath(path))
-        return warnings
+
+def _stopped_by_guard(reason: str) -> Verdict:
+    return Verdict("failed", Cause.STOPPED_BY_GUARD, reason, exit_code=1)
 
 
 def _typed_words(order: Order) -> Sequence[str]:

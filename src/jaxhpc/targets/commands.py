@@ -12,6 +12,7 @@ from pathlib import Path
 
 from jaxhpc._util.processes import SHELLS
 from jaxhpc.errors import BadInput, suggest
+from jaxhpc.model.project import SHELL_SUFFIXES
 
 Words = Sequence[str]
 
@@ -21,7 +22,6 @@ OUTPUT = "output"
 """The placeholder for the task's folder."""
 _OUTPUT_VARIABLE = re.compile(r"(^|(?<==))\$(JAXHPC_OUTPUT|\{JAXHPC_OUTPUT\})(?=/|$)")
 _PYTHONS = ("python", "python3", f"python3.{sys.version_info.minor}")
-SHELL_SUFFIXES = (".sh", ".bash")
 _OWN_PROGRAMS = Path(sys.executable).parent
 
 

@@ -28,6 +28,13 @@ _MIRRORED = re.compile(rf"(.*)/{re.escape(WORK)}/(\d+)/root(/.*)", re.DOTALL)
 Record = TypeVar("Record")
 
 
+class Author(Struct, frozen=True):
+    """The two digests by which a task's checkpoints are known."""
+
+    program: str
+    experiment: str
+
+
 class Layout(Struct, frozen=True):
     """What a mirror held when the work started. Every path is one of the project, and not of the mirror."""
 
@@ -46,6 +53,7 @@ class Layout(Struct, frozen=True):
     """The project's files and folders for which it had a link."""
     sees_project: bool = True
     """If not, the mirror has only what was sent to the node."""
+    author: Author | None = None
 
 
 class Written(Struct, frozen=True, omit_defaults=True):
@@ -60,6 +68,7 @@ class Written(Struct, frozen=True, omit_defaults=True):
     unseen: list[str] = field(default_factory=list)
     """Those of `for_project` where the task could not have seen a file of the project's."""
     is_sweep: bool = False
+    author: Author | None = None
     warnings: list[str] = field(default_factory=list)
     """Of a move into the project that the login node made."""
 
@@ -85,6 +94,11 @@ class TaskFolders:
     @property
     def claims(self) -> Claims:
         return Claims(str(self.run / "claims"))
+
+    def lineage_arguments(self, author: Author) -> tuple[str, str, str]:
+        """Returns the arguments of the task's Lineage. They are plain, so that the guard can be given them."""
+        file = self.run.parent / f".checkpoints-{os.getuid()}" / author.program
+        return str(file), author.experiment, self.run.name
 
     @property
     def owner_file(self) -> Path:

@@ -186,9 +186,11 @@ class Guard:
     def _before_resuming(self, real: str) -> None:
         if self._is_unchanged_copy(real):
             real = real[len(self._root) :]
-        if not (self._is_guarded(real) and is_named_like_a_checkpoint(self._own_part(real))):
+        trusted_runs = self._settings["trusted_runs"]  # None stands for all
+        is_checkpoint = self._is_guarded(real) and is_named_like_a_checkpoint(self._own_part(real))
+        if trusted_runs is None or not (is_checkpoint and os.path.isfile(real)):
             return
-        run = self._lineage.other_author(real) if os.path.isfile(real) else None
+        run = self._lineage.other_author(real, trusted_runs)
         if run:
             self._end_task(
                 f"It was stopped before it could read {real}, which looks like a checkpoint. The run {run} wrote "

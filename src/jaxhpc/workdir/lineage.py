@@ -22,22 +22,19 @@ def is_named_like_a_checkpoint(path: str) -> bool:
 class Lineage:
     """A list for each program, to which its tasks add what they write. The last entry for a path holds."""
 
-    def __init__(self, file: str, experiment: str, run: str, trusted_runs: list[str] | None) -> None:
-        """The task may read what `trusted_runs` wrote. None stands for all runs."""
-        self._file, self._experiment, self._run, self._trusted_runs = file, experiment, run, trusted_runs
+    def __init__(self, file: str, experiment: str, run: str) -> None:
+        self._file, self._experiment, self._run = file, experiment, run
 
     def add(self, path: str) -> None:
         """Notes that this task has written a file or a folder."""
         add_to_list(self._file, "/".join([self._experiment, self._run, path]))
 
-    def other_author(self, path: str) -> str | None:
-        """Names the run that wrote a file with other arguments or code, if the task is not to read it."""
-        if self._trusted_runs is None:
-            return None
+    def other_author(self, path: str, trusted_runs: list[str]) -> str | None:
+        """Names the run that wrote a file with other arguments or code, unless that run is trusted."""
         for entry in reversed(read_list(self._file)):
             experiment, run, written = entry.split("/", 2)
             if path == written or path.startswith(written + "/"):
-                is_own = experiment == self._experiment or run in (self._run, *self._trusted_runs)
+                is_own = experiment == self._experiment or run in (self._run, *trusted_runs)
                 return None if is_own or _is_a_checkpointers(path) else run
         return None
 

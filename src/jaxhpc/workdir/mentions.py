@@ -2,17 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
 from functools import cached_property
 
 from jaxhpc.model.project import DATA_FOLDER, OUTPUT_FOLDER
+from jaxhpc.workdir.unseen_writes import WRITTEN_IN_C
 
 _HOME_FOLDER = re.compile(rb"~/|\$\{?HOME\b|\bhome\(\)")
 _WORDS_APART = bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256))
 _STARTS_PROGRAMS = (b"os.system", b"os.popen", b"subprocess")
-_WRITTEN_IN_C = re.compile(
-    r"\.(h5|hdf5|nc|mat|keras|pth?|safetensors|parquet|feather|arrow|vt[kiu]|xdmf|mp4)$"
-)
 _USED_TOGETHER = re.compile(r"^\.|\.(db|sqlite3?|lock)(-\w+)?$")
 _ABSOLUTE_PATH = re.compile(rb"""/(?<=[\s"'=]/)(?!dev/|proc/)[\w.-]+/[\w./+-]+""")
 _NAME_OF_AN_OUTPUT = re.compile(
@@ -22,9 +19,9 @@ _NAME_OF_AN_OUTPUT = re.compile(
 
 
 class Mentions:
-    def __init__(self, texts: Iterable[bytes], is_python: bool) -> None:
+    def __init__(self, text: bytes, is_python: bool) -> None:
         """Work that is not Python is a shell script, or some other program."""
-        self._text, self._is_python = b"\n".join(texts), is_python
+        self._text, self._is_python = text, is_python
 
     def may_name(self, folder: str) -> bool:
         """Says whether the work may use this folder's absolute path."""
@@ -52,7 +49,7 @@ class Mentions:
         """Says whether a shell or a C library may overwrite a file. `path` is relative to the project."""
         *folders, name = path.split("/")
         stem = name.partition(".")[0]
-        if not (self._starts_programs or _WRITTEN_IN_C.search(name)) or _USED_TOGETHER.search(name):
+        if not (self._starts_programs or WRITTEN_IN_C.search(name)) or _USED_TOGETHER.search(name):
             return False
         if any(map(DATA_FOLDER.fullmatch, [*folders, stem])) or os.fsencode(name) in self._appended_to:
             return False

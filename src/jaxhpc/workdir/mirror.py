@@ -13,16 +13,26 @@ from msgspec import Struct
 
 from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
-from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER, RESULT_FILE
+from jaxhpc.errors import JaxhpcError
+from jaxhpc.model.project import (
+    DATA_FOLDER,
+    LOCK_FILES,
+    MANIFESTS,
+    OUTPUT_FOLDER,
+    RESULT_FILE,
+    SHELL_SUFFIXES,
+)
 from jaxhpc.model.work import Code
 from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
-from jaxhpc.workdir.folders import Layout, TaskFolders
+from jaxhpc.workdir.folders import Author, Layout, TaskFolders
 from jaxhpc.workdir.guard import is_environment, is_within, link, signature
 from jaxhpc.workdir.mentions import Mentions
-from jaxhpc.workdir.overwrites import LinkedFiles, StandIns
+from jaxhpc.workdir.overwrites import LinkedFiles, StandIns, is_overwritten_by_another
+from jaxhpc.workdir.unseen_writes import UnseenWrites
 
 # Each link costs every task a little, and a round trip on a network disk.
 _MOST_IN_A_SMALL_FOLDER, _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS = 64, 200, 2000
+_MOST_IN_WRITTEN_FOLDERS = 10_000
 _MOST_ABOVE_THE_PROJECT, _MOST_IN_A_FAR_FOLDER, _MOST_RUNS = 1000, 16, 100
 _SOUGHT_UPWARD = (".git", ".env", ".project-root", "jaxhpc.toml", *MANIFESTS)
 _LARGEST_COPIED_INPUT = 2**20
@@ -32,6 +42,7 @@ class Plan(Struct, frozen=True):
     """What a mirror is made from. Paths are absolute."""
 
     code: Code
+    author: Author
     start: str
     runs: str
     """The folder of runs."""
@@ -45,8 +56,8 @@ class Plan(Struct, frozen=True):
     arguments: str = ""
     is_python: bool = True
     hidden: Sequence[str] = ()
-    lineage: tuple[str, str, str, list[str] | None] = ("", "", "", None)
-    """The arguments of the task's Lineage."""
+    resumes: bool = False
+    """It may read the checkpoints of any experiment."""
 
     @property
     def project(self) -> str:
@@ -112,8 +123,10 @@ class Mirror:
         self.linked_files = LinkedFiles()
         self._users_links: list[str] = []
         self._small_room, self._output_room = _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS
+        self._written_room = _MOST_IN_WRITTEN_FOLDERS
         self._stand_ins = StandIns()
         self._frozen_texts: list[bytes] = []
+        self._shell_scripts: dict[str, bytes] = {}
         self._beside_the_runs: set[str] = set()
         self._room_beside_the_runs = _MOST_IN_SMALL_FOLDERS
         self.changed: list[str] = []
@@ -144,7 +157,9 @@ class Mirror:
         self._add_earlier_files(frozen)
         for path, copy in frozen.items():
             self._add_frozen_file(path, f"{self._folders.run}/{copy}")
-        self._mentions = Mentions([*self._frozen_texts, os.fsencode(plan.arguments)], plan.is_python)
+        text = b"\n".join([*self._frozen_texts, os.fsencode(plan.arguments)])
+        self._mentions = Mentions(text, plan.is_python)
+        self._unseen_writes = UnseenWrites(self._shell_text(text), text)
         self._placed.add(f"{plan.start}/{RESULT_FILE}")  # through a link, the task's result would be lost
         self._add_runs()
         self._link_above_the_project()
@@ -158,6 +173,7 @@ class Mirror:
             copies=self._copies | self._stand_ins.signatures,
             frozen=frozen,
             linked=self._linked,
+            author=plan.author,
         )
         self._write_settings_of_guard(layout)
         return layout
@@ -170,6 +186,18 @@ class Mirror:
         self._folders, self._root, self._claims = folders, folders.root, folders.claims
         self._link_the_project(is_first=False)
         self._stand_ins.link_those_edited(folders)
+
+    def _shell_text(self, all_text: bytes) -> bytes:
+        """Returns the command line of work that is not Python, and the shell scripts that the work may start."""
+        plan = self._plan
+        scripts = [
+            content
+            for name, content in self._shell_scripts.items()
+            if name == os.path.basename(plan.code.target or "") or os.fsencode(name) in all_text
+        ]
+        return b"\n".join(
+            [b"" if plan.is_python else os.fsencode(plan.arguments.replace("\n", " ")), *scripts]
+        )
 
     def _holds_outputs(self, folder: str) -> bool:
         plan = self._plan
@@ -203,6 +231,8 @@ class Mirror:
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # so that any write shows
         self._copies[path] = (len(content), status.st_mtime_ns)
         self._frozen_texts.append(content)
+        if path.endswith(SHELL_SUFFIXES):
+            self._shell_scripts[os.path.basename(path)] = content
         with suppress(OSError), open(path, "rb") as file:
             if file.read(len(content) + 1) == content:
                 return
@@ -323,7 +353,15 @@ class Mirror:
                 # A claim is made before its file, so it is looked for after the listing.
                 has_claims = has_claims or (self._plan.is_sweep and self._claims.exist())
                 source = self._source_of(entry.path) if has_claims else entry.path
-                inner = self._folders_of_its_own(entry) if source and is_first else []
+                is_at_risk = self._is_at_risk(entry)
+                if is_at_risk and is_overwritten_by_another(entry, self._folders, self._plan.code.frozen_at):
+                    source = None
+                is_folder = (
+                    source and is_first and self._plan.is_sweep and entry.is_dir(follow_symlinks=False)
+                )
+                inner = (
+                    (self._folders_of_its_own(entry) or self._if_written_unseen(entry)) if is_folder else []
+                )
                 for path in inner:
                     if not has_claims or (self._source_of(path) and os.path.dirname(path) in self._real):
                         self._make_real(path)
@@ -331,26 +369,37 @@ class Mirror:
                 self._placed.add(entry.path)
                 if not inner and (source or entry.is_file()):
                     self._linked.append(entry.path)
-                if source and not inner and not (is_first and self._add_stand_in(entry, source)):
-                    self._note_link(entry)
-                    with suppress(FileExistsError, FileNotFoundError):  # the work has been quicker
-                        link(source, self._root + entry.path)
+                if (
+                    source
+                    and not inner
+                    and not (is_first and is_at_risk and self._add_stand_in(entry, source))
+                ):
+                    self._add_link(entry, source, is_at_risk)
 
     def _add_stand_in(self, entry: os.DirEntry[str], source: str) -> bool:
         """Copies a file of the project that the tasks of a sweep might all overwrite. Says whether it did."""
-        plan = self._plan
-        return (
-            plan.is_sweep
-            and entry.is_file(follow_symlinks=False)
-            and self._mentions.may_overwrite_unseen(entry.path[len(plan.project) + 1 :])
-            and self._stand_ins.add(entry.path, source, self._root)
-        )
+        is_certain = self._unseen_writes.hit(self._as_named(entry))
+        return self._stand_ins.add(entry.path, source, self._root, is_certain)
 
-    def _note_link(self, entry: os.DirEntry[str]) -> None:
+    def _is_at_risk(self, entry: os.DirEntry[str]) -> bool:
+        """Says whether several tasks may overwrite a file where the guard does not see it."""
+        plan = self._plan
+        if not (plan.is_sweep and entry.is_file(follow_symlinks=False)):
+            return False
+        is_written = self._unseen_writes.may_hit(self._as_named(entry))
+        return is_written or self._mentions.may_overwrite_unseen(entry.path[len(plan.project) + 1 :])
+
+    def _as_named(self, entry: os.DirEntry[str]) -> str:
+        """Returns a path as the work would name it: from its starting folder, or else from the project's top."""
+        return entry.path.removeprefix(f"{self._plan.start}/").removeprefix(f"{self._plan.project}/")
+
+    def _add_link(self, entry: os.DirEntry[str], source: str, is_at_risk: bool) -> None:
         if entry.is_symlink():
             self._users_links.append(entry.path)
-        if self._plan.is_sweep:
-            self.linked_files.add(entry)
+        with suppress(FileExistsError, FileNotFoundError):  # the work has been quicker
+            link(source, self._root + entry.path)
+            if self._plan.is_sweep:
+                self.linked_files.add(entry, self._root + entry.path, is_at_risk)
 
     def _source_of(self, path: str) -> str | None:
         """Says what a link for this path should lead to. What another task has written is not shown."""
@@ -366,7 +415,7 @@ class Mirror:
         In a sweep, a folder that may take outputs is mirrored, so that each task's new files stay apart.
         It is mirrored whole or not at all. A program that walks it would pass over a link to a folder.
         """
-        if not self._plan.is_sweep or entry.name[0] == "." or not entry.is_dir(follow_symlinks=False):
+        if entry.name[0] == ".":
             return []
         is_for_outputs = OUTPUT_FOLDER.fullmatch(entry.name)
         most = self._output_room if is_for_outputs else min(self._small_room, _MOST_IN_A_SMALL_FOLDER)
@@ -381,6 +430,21 @@ class Mirror:
         else:
             self._small_room -= count
         return folders
+
+    def _if_written_unseen(self, entry: os.DirEntry[str]) -> list[str]:
+        """Lists a folder of any size or name, if a shell or a C library writes in it. Only its top is then mirrored."""
+        name = self._as_named(entry)
+        if not self._unseen_writes.reach_into(name) or is_environment(entry.path):
+            return []
+        with os.scandir(entry.path) as listing:
+            self._written_room -= len(list(islice(listing, self._written_room + 1)))
+        if self._written_room < 0:
+            raise JaxhpcError(
+                f"A shell or a C library writes in {name}, which has too many files to keep the tasks apart: the limit "
+                f"is {_MOST_IN_WRITTEN_FOLDERS:,}. Write to a new folder or to {{output}}. If each task has file names "
+                f"of its own, add: --share {name}"
+            )
+        return [entry.path]
 
     def _has_data(self, folder: str) -> bool:
         names = (name for name in os.listdir(folder) if name[0] != "." and not name.endswith(".md"))
@@ -399,7 +463,8 @@ class Mirror:
             "start": plan.start,
             "is_sweep": plan.is_sweep,
             "claims": self._claims.folder,
-            "lineage": plan.lineage,
+            "lineage": self._folders.lineage_arguments(plan.author),
+            "trusted_runs": None if plan.resumes else [run.name for run in plan.earlier_runs],
             "guarded": [plan.project, plan.start, *behind_links, *elsewhere],
             "stand_ins": self._stand_ins.signatures,
             "shared": shared,
@@ -430,4 +495,14 @@ def adopt(folders: TaskFolders, plan: Plan) -> Layout:
         copies |= {f"{parent}/{name}"[len(root) :]: signature(f"{parent}/{name}") for name in names}
     inner = [f for f in real if is_within(f, [plan.project]) and not is_within(plan.start, [f])]
     frozen = {path: f"{plan.code.folder}/{plan.code.name_of(path)}" for path in copies}
-    return Layout(plan.start, plan.project, plan.is_sweep, real, inner, copies, frozen, sees_project=False)
+    return Layout(
+        plan.start,
+        plan.project,
+        plan.is_sweep,
+        real,
+        inner,
+        copies,
+        frozen,
+        sees_project=False,
+        author=plan.author,
+    )

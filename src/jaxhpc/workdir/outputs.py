@@ -16,6 +16,7 @@ from jaxhpc.model.project import LOCK_FILES, MANIFESTS, RESULT_FILE
 from jaxhpc.workdir.claims import CONTESTED, MERGED, PUBLISHED, Claim, Claims, add_to_list, read_list
 from jaxhpc.workdir.folders import Layout, TaskFolders, Written
 from jaxhpc.workdir.guard import EVENT_FILE, SHOWN_MARK, is_within, target_of
+from jaxhpc.workdir.lineage import Lineage
 
 _NOT_OUTPUTS = ("__pycache__", ".venv", ".pixi", ".ipynb_checkpoints")
 
@@ -122,6 +123,7 @@ def put_away(folders: TaskFolders, layout: Layout) -> None:
         frozen={path: layout.frozen[path] for path in for_project if path in layout.frozen},
         unseen=[] if layout.sees_project else [path for path in for_project if path not in layout.copies],
         is_sweep=layout.is_sweep,
+        author=layout.author,
     )
     folders.save_written(written)
     for path, place in moves.items():
@@ -200,6 +202,9 @@ def _publish_one(folders: TaskFolders, written: Written, path: str) -> str | Non
             _note_event_files(folders, kept, path)
             _move_into_project(folders, str(kept), path, written.is_sweep)
             _remove_empty_parents(kept, folders.output)
+            if written.author:
+                with suppress(OSError):
+                    Lineage(*folders.lineage_arguments(written.author)).add(os.path.realpath(path))
             return None
     except OSError as error:
         reason = f"It could not be moved: {error.strerror}."

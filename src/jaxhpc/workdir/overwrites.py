@@ -1,18 +1,21 @@
 """Keeps the tasks of a sweep from overwriting a file of the project where no audit hook sees it.
 
-A shell or a C library writes straight through a link. So a task gets a copy of each small file that it may write in
-that way. For the others it is found out afterwards, since following a link sets the link's time of access.
+A shell or a C library writes straight through a link. So a task gets a copy of each file that it evidently writes in
+that way, and of each small one that it may write. For the others it is found out afterwards, since following a link
+sets the link's time of access.
 """
 
 import os
 import shutil
 from contextlib import suppress
+from typing import NamedTuple
 
-from jaxhpc._util.text import listed
+from jaxhpc._util.files import names_in
 from jaxhpc.workdir.claims import IN_PLACE, Claim
 from jaxhpc.workdir.folders import TaskFolders
 from jaxhpc.workdir.guard import link_in_place_of, signature, target_of
 
+_NEVER = 0
 _LARGEST_APPENDED, _MOST_WATCHED = 2**24, 500
 _LARGEST_STAND_IN, _MOST_BYTES_OF_STAND_INS, _MOST_STAND_INS = 2**23, 2**25, 200
 
@@ -24,17 +27,17 @@ class StandIns:
         self.signatures: dict[str, tuple[int, int]] = {}
         self._room = _MOST_BYTES_OF_STAND_INS
 
-    def add(self, path: str, source: str, root: str) -> bool:
-        """Copies a file into the mirror, if there is room. Says whether it did."""
+    def add(self, path: str, source: str, root: str, is_certain: bool) -> bool:
+        """Copies a file into the mirror, if it is certain to be written or there is room. Says whether it did."""
         try:
             size = os.path.getsize(source)
         except OSError:
             return False
         is_small = size <= min(_LARGEST_STAND_IN, self._room) and len(self.signatures) < _MOST_STAND_INS
-        if not (is_small and os.access(source, os.R_OK | os.W_OK)):
+        if not ((is_small or is_certain) and os.access(source, os.R_OK | os.W_OK)):
             return False
         self.signatures[path] = signature(shutil.copy2(source, root + path))
-        self._room -= size
+        self._room -= size if is_small else 0
         return True
 
     def link_those_edited(self, folders: TaskFolders) -> None:
@@ -46,39 +49,90 @@ class StandIns:
                     link_in_place_of(folders.root + path, path)
 
 
+class _AsLinked(NamedTuple):
+    """A file of the project, as it was when the task got a link to it."""
+
+    status: os.stat_result
+    ending: bytes | None
+    """Its last bytes, which tell an append from an overwrite."""
+    is_at_risk: bool
+    """The work may overwrite it."""
+
+
 class LinkedFiles:
+    """The files of the project to which a task of a sweep has a link."""
+
     def __init__(self) -> None:
-        self._endings: dict[str, tuple[int, bytes]] = {}
-        """The size and last bytes of each file. They tell an append from an overwrite."""
+        self._files: dict[str, _AsLinked] = {}
 
-    def add(self, entry: os.DirEntry[str]) -> None:
+    def add(self, entry: os.DirEntry[str], link: str, is_at_risk: bool) -> None:
+        has_room = len(self._files) < _MOST_WATCHED
         with suppress(OSError):
-            if len(self._endings) < _MOST_WATCHED and entry.is_file():
-                size = entry.stat().st_size
-                self._endings[entry.path] = (size, _ending(entry.path, size))
+            if (has_room or is_at_risk) and entry.is_file():
+                status = entry.stat()
+                ending = _ending(entry.path, status.st_size) if has_room else None
+                self._files[entry.path] = _AsLinked(status, ending, is_at_risk)
+                # The clock is too coarse to show a use right after the link was made.
+                os.utime(link, ns=(_NEVER, os.lstat(link).st_mtime_ns), follow_symlinks=False)
 
-    def claim_overwritten(self, folders: TaskFolders, start: str) -> list[str]:
-        """Claims the files that the task has overwritten, so that later tasks get their own. Returns warnings."""
-        changed = []
-        for path, (size, ending) in self._endings.items():
+    def claim_overwritten(self, folders: TaskFolders) -> dict[str, bool]:
+        """Claims the files that were overwritten while the task used them, so that other tasks get their own.
+
+        For each, it says whether the task's data may have been mixed with another task's.
+        """
+        found = {}
+        for path, linked in self._files.items():
             with suppress(OSError):
-                if _has_changed_since_linked(path, folders.root + path) and not _has_grown(
-                    path, size, ending
-                ):
-                    claim = folders.claims.take(Claim(path, str(folders.task), IN_PLACE))
-                    changed += [os.path.relpath(path, start)] if claim.kind == IN_PLACE else []
-        warning = (
-            f"The project's {listed(changed, 5, ', ')} was overwritten while this task used it, so tasks that ran "
-            "beside it may have mixed their data. Later tasks get their own. If it is an output, move it away."
-        )
-        return [warning] if changed else []
+                link = folders.root + path
+                if not (_was_followed(link) and target_of(link) == path):
+                    continue
+                now = os.stat(path)
+                if now.st_mtime_ns == linked.status.st_mtime_ns or _has_grown(path, linked):
+                    continue
+                claim = folders.claims.take(Claim(path, str(folders.task), IN_PLACE))
+                if claim.kind == IN_PLACE:  # or else the guard has seen who writes it
+                    # An editor or rsync would have made a new inode.
+                    is_by_a_task = linked.is_at_risk and now.st_ino == linked.status.st_ino
+                    found[path] = is_by_a_task and (
+                        _take_from_others(path, folders) or claim.task != str(folders.task)
+                    )
+        return found
 
 
-def _has_changed_since_linked(path: str, link: str) -> bool:
-    """Says whether the link has been followed, and the file behind it is newer than the link."""
-    own = os.lstat(link)
-    was_used = own.st_atime_ns > own.st_mtime_ns and target_of(link) == path
-    return was_used and os.stat(path).st_mtime_ns > own.st_mtime_ns
+def is_overwritten_by_another(entry: os.DirEntry[str], folders: TaskFolders, submitted_at: float) -> bool:
+    """Says whether a file has changed since another running task got a link to it, which that task has used."""
+    with suppress(OSError):
+        status = entry.stat()
+        if status.st_mtime > submitted_at and not folders.claims.on(entry.path):
+            used = filter(_was_followed, _links_of_others(entry.path, folders))
+            return any(os.lstat(link).st_mtime_ns <= status.st_mtime_ns for link in used)
+    return False
+
+
+def _links_of_others(path: str, folders: TaskFolders) -> list[str]:
+    """Lists the links that the run's other running tasks have at a path."""
+    tasks = (int(name) for name in names_in(folders.work.parent) if name.isdecimal())
+    links = (TaskFolders(folders.run, task).root + path for task in tasks if task != folders.task)
+    return list(filter(os.path.islink, links))
+
+
+def _take_from_others(path: str, folders: TaskFolders) -> bool:
+    """Removes the other running tasks' links to a file, if they have not used them. Says whether any task has."""
+    is_used = False
+    for link in _links_of_others(path, folders):
+        if _was_followed(link):
+            is_used = True
+        elif target_of(link) == path:
+            with suppress(OSError):
+                os.unlink(link)
+    return is_used
+
+
+def _was_followed(link: str) -> bool:
+    try:
+        return os.lstat(link).st_atime_ns != _NEVER
+    except OSError:  # its task has just ended
+        return False
 
 
 def _ending(path: str, size: int) -> bytes:
@@ -89,5 +143,6 @@ def _ending(path: str, size: int) -> bytes:
         return os.pread(file.fileno(), min(size, 256), max(0, size - 256))
 
 
-def _has_grown(path: str, size: int, ending: bytes) -> bool:
-    return size < os.path.getsize(path) <= _LARGEST_APPENDED and _ending(path, size) == ending
+def _has_grown(path: str, linked: _AsLinked) -> bool:
+    size = linked.status.st_size
+    return size < os.path.getsize(path) <= _LARGEST_APPENDED and _ending(path, size) == linked.ending
