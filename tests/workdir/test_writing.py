@@ -207,6 +207,7 @@ def test_tasks_that_have_met_in_a_large_file_fail():
     [
         ("sim 2>store/a.h5", "", True),
         ('sim | tee "./store/$NAME.h5"', "", True),
+        ("python train.py --out store/a.h5", "", True),
         ("sim --out-file=store/a.h5", "", True),
         ("sim \\\n -o store/a.h5", "", True),
         ("D=store\ncp $TMPDIR/x ${D}/a.h5 && echo", "", True),
@@ -218,6 +219,8 @@ def test_tasks_that_have_met_in_a_large_file_fail():
         ("sim < store/a.h5 > log", "", False),
         ("cp store/a.h5 $TMPDIR", "", False),
         ("sim --out b --init store/a.h5", "", False),
+        ("python train.py --log-dir store", "", False),
+        ("cp " + "$variable" * 50 + "? a store/a.h5?", "", False),
         ("# sim > store/a.h5", "", False),
         ("sim > restore/a.h5", "", False),
         ("", "import subprocess\nif size > store: load('store/a.h5')", False),

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jaxhpc._util import pickles
 from jaxhpc._util.environment import JOB, OUTPUT
 from jaxhpc._util.files import replacing
 from jaxhpc.errors import JaxhpcError
@@ -23,6 +22,8 @@ _NEEDED_MODULES = ("builtins", "collections", "hydra", "omegaconf", "pathlib", "
 
 
 class _Ignoring(type):
+    """Lets a pickle call a class, fill it or set its state, with no effect."""
+
     def __call__(cls, *_: object, **__: object) -> Any:
         return cls
 
@@ -40,11 +41,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] in _NEEDED_MODULES:
             return super().find_class(module, name)
-        return (
-            SimpleNamespace
-            if (module, name) == ("jaxhpc.integrations.hydra.task", "Application")
-            else _Skipped
-        )
+        is_shared_part = (module, name) == ("jaxhpc.integrations.hydra.task", "Application")
+        return SimpleNamespace if is_shared_part else _Skipped
 
 
 def _load(path: Path) -> Any:
@@ -71,7 +69,7 @@ def migrate(run: Run, code: Code | None) -> None:
                 call.function = main_script.run_program
                 call.args = (module, [*options, *overrides, f"hydra.job.num={number}"])
                 with replacing(run.call_file(task)) as draft:
-                    pickles.dump(call, draft)
+                    draft.write_bytes(pickle.dumps(call))
     except Exception as error:  # a pickle can raise anything
         raise JaxhpcError(
             f"{run.name} is a Hydra multirun of jaxhpc 0.2, and could not be migrated: {error}. "
