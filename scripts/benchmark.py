@@ -81,7 +81,7 @@ TARGETS = {
     },
     "model": {
         "small: a step of gpt.py / of Flax NNX": 1,
-        "3 million weights: a step of gpt.py / of Flax NNX": 1,
+        "the same, with memory kept between steps": 1,
     },
     "top_k": {
         "float32: ops.top_k / lax.top_k": 1 / 3,

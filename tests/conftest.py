@@ -122,8 +122,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(cluster))
 
 
+def _choose_optimisation(test):
+    """Turns LLVM's optimiser off, unless the test is about kernels. For a tiny program it is half of the CPU time."""
+    is_off = not (
+        test.path.parent.name == "ops" or any(map(test.get_closest_marker, ["optimised", "slow", "gpu"]))
+    )
+    if is_off:
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    if "jax" in sys.modules:
+        sys.modules["jax"].config.update("jax_disable_most_optimizations", is_off)
+
+
 @pytest.fixture(autouse=True)
-def clean_start(tmp_path, monkeypatch):
+def clean_start(request, tmp_path, monkeypatch):
     """Each test runs by hand, in an empty folder, in an active environment, with no scheduler on PATH."""
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):
@@ -137,6 +148,7 @@ def clean_start(tmp_path, monkeypatch):
         os.environ["VIRTUAL_ENV"] = sys.prefix
         # Tests share the cores, so a library's idle threads must sleep, and not spin.
         os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="PASSIVE")
+        _choose_optimisation(request.node)
         os.environ["JAXHPC_LOCAL_QUEUE"] = f"test-{os.getpid()}"
         yield
 

@@ -12,6 +12,8 @@ from jaxhpc.hardware import wheels
 
 JOB_FILES = {"htcondor": ".sub", "orangegrid": ".sub", "slurm": ".sbatch", "chtc": ".sub"}
 
+TIMED = ("install", "jit", "training", "profiling", "data", "scaling", "gmres", "top_k", "nonzero", "nufft")
+
 
 def tags_of(cell):
     return cell.metadata.get("tags", ())
@@ -53,7 +55,7 @@ def lesson(name):
     """A lesson with a section on the GPU compiler runs where that is installed."""
     has_compiler = any("compiler" in tags_of(cell) for cell in nbformat.read(TUTORIALS[name], 4).cells)
     marks = [pytest.mark.compiler] * has_compiler + [pytest.mark.oldest_too] * (name == "meshes")
-    return pytest.param(name, marks=marks)
+    return pytest.param(name, marks=marks + [pytest.mark.optimised] * (name in TIMED))
 
 
 @pytest.mark.tutorial

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from benchmarks import Figures, contend
+from benchmarks import Figures, contend, run
 
 sys.path.insert(0, str(Path(__file__).absolute().parents[2] / "tutorials"))
 import corpus
@@ -20,7 +20,7 @@ import gpt
 # Each size: the model, the rows of a batch, and how many steps are timed.
 _SIZES = {
     "small": (gpt.SMALL, 16, 201),
-    "3 million weights": (gpt.Config(vocabulary=256, context=128, width=256, layers=4, heads=4), 8, 41),
+    "3 million weights": (gpt.Config(vocabulary=256, context=128, width=256, layers=4, heads=4), 8, 81),
 }
 
 
@@ -126,6 +126,23 @@ def _compare(config: gpt.Config, rows: int, rounds: int) -> tuple[float, float]:
     return warm["gpt.py"], warm["Flax NNX"]
 
 
+def _compare_with_memory_kept(name: str) -> tuple[float, float]:
+    """Compares them in a process whose allocator keeps its memory between steps, as a GPU's does.
+
+    By default, glibc gives a large step's 110 MB back to the kernel, and then spends a sixth of the next on page faults.
+    """
+    keeping = ["MALLOC_ARENA_MAX=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**32}"]
+    scripts = Path(__file__).absolute().parents[1]
+    printed = run("env", "-C", scripts, *keeping, sys.executable, "-m", __name__, name)
+    ours, theirs = map(float, printed.split()[-2:])
+    return ours, theirs
+
+
 def measure() -> Figures:
     for name, size in _SIZES.items():
         yield f"{name}: a step of gpt.py / of Flax NNX", *_compare(*size)
+    yield "the same, with memory kept between steps", *_compare_with_memory_kept("3 million weights")
+
+
+if __name__ == "__main__":
+    print(*_compare(*_SIZES[sys.argv[1]]))

@@ -69,5 +69,5 @@ def measure() -> Figures:
         # Each task would mirror the folders that the launchers have filled, and that is not what packing saves.
         print(f"    multirun/ had {len(list(Path('multirun').rglob('*'))):,} entries, and is removed.")
         shutil.rmtree("multirun")
-        packed, apart = side_by_side(lambda: _sweep("--pack=50"), _sweep, rounds=1)
+        packed, apart = side_by_side(lambda: _sweep("--pack=50"), _sweep, rounds=3)
         yield "200 empty tasks with --pack 50 / without", packed, apart

@@ -144,6 +144,8 @@ def test_bad_input_gives_status_2_and_its_cause(arguments, message):
 def test_init_overwrites_nothing():
     write("mine/tutorials/02_jit.ipynb", "my notes")
     assert "left 1 file" in jaxhpc("init", "mine").stdout
+    write("old/tutorials/exercises.py", "")
+    assert "new folder" in jaxhpc("init", "old", status=2).stderr and len(list(Path("old").rglob("*"))) == 2
     assert Path("mine/tutorials/02_jit.ipynb").read_text() == "my notes"
     assert Path("mine/jobs/slurm/jit.sbatch").is_file() and Path("mine/logs").is_dir()
 

@@ -7,7 +7,7 @@ import pytest
 import jaxhpc
 from jaxhpc.perf.timing import Timing
 
-pytestmark = pytest.mark.oldest_too
+pytestmark = [pytest.mark.oldest_too, pytest.mark.optimised]
 
 
 def test_the_first_call_is_kept_apart():

@@ -8,7 +8,7 @@ import pytest
 from stand_in_node import stand_in_node
 from support import eventually, finished, in_this_process, logs, slow_but, status, submit, write
 
-pytestmark = pytest.mark.lengthy
+pytestmark = [pytest.mark.lengthy, pytest.mark.optimised]
 
 # A step makes the stand-in GPUs busy. The loop goes on until the test has seen enough.
 ON_STAND_IN_GPUS = """\

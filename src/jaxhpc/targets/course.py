@@ -33,6 +33,12 @@ def copy_to(folder: Path) -> tuple[list[Path], list[Path]]:
     """Returns the files that it copied, and those that it left because they were there."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"{folder} is a file. Name a folder, new or existing.")
+    for package in ROOT.glob("tutorials/*/__init__.py"):
+        module = folder / "tutorials" / f"{package.parent.name}.py"
+        if module.exists():  # as in a copy of the lessons of 0.2
+            raise BadInput(
+                f"The lessons have a package that would hide {module}, so nothing was copied. Name a new folder."
+            )
     copied, kept = [], []
     for source in sorted(path for pattern in _SHIPPED for path in ROOT.glob(pattern)):
         relative = source.relative_to(ROOT)
