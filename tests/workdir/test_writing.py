@@ -144,9 +144,9 @@ def test_a_folder_that_a_shell_writes_and_that_is_past_the_limit_must_be_shared(
     Path("store").mkdir()
     for number in range(10_001):
         Path(f"store/{number}").touch()
-    name = submit(write("s.sh", 'echo > "store/new-$2"'), "--sweep=x=1,5")
-    assert all("--share store" in task["reason"] for task in finished(name, 1))
-    jaxhpc("retry", name, "--share=store", "--wait")
+    command = ["submit", write("s.sh", 'echo > "store/new-$2"'), "--sweep=x=1,5", "--wait"]
+    assert "--share store" in jaxhpc(*command, status=2).stderr and not list(Path("runs").glob("s-*"))
+    jaxhpc(*command, "--share=store")
 
 
 # Its text does not show that it writes `state`.
@@ -228,7 +228,7 @@ def test_tasks_that_have_met_in_a_large_file_fail():
     ],
 )
 def test_which_writes_are_evident(shell, python, is_written):
-    writes = UnseenWrites(shell.encode(), python.encode())
+    writes = UnseenWrites({"/run.sh": shell.encode(), "/main.py": python.encode()}, "", True, "code/run.sh")
     assert writes.may_hit("store/a.h5") == writes.reach_into("store") == is_written
 
 

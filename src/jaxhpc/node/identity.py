@@ -1,4 +1,4 @@
-"""Gives a task the two digests by which its checkpoints are known: that of its program, and that of its experiment."""
+"""Says what a task runs: its words, and the digests of its program and experiment, by which its checkpoints are known."""
 
 import hashlib
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 
-from jaxhpc.model.work import Command, Function
+from jaxhpc.model.work import Command, Function, arguments_of
 from jaxhpc.runs.folder import Run
 from jaxhpc.runs.records import Order
 from jaxhpc.targets import commands
@@ -15,6 +15,17 @@ _ASKS_FOR_A_CHECKPOINT = re.compile(
     r"(?i)(resume|restore|load|continue)([_-]\w+)*|(init|start)[_-]from"
     r"|eval(uate)?([_-]only)?|test|predict|sample|generate|infer(ence)?"
 )
+
+
+def words_of(order: Order, position: int) -> list[str]:
+    """Lists what was typed for a task, and its parameters."""
+    typed = order.work.words if isinstance(order.work, Command) else arguments_of(order.work)
+    parameters = order.swept.row(position) | order.settings
+    return [*typed, *(f"{name}={value}" for name, value in parameters.items())]
+
+
+def is_python(order: Order) -> bool:
+    return not isinstance(order.work, Command) or commands.is_python(order.work.words)
 
 
 def program_of(order: Order, words: Sequence[str]) -> str:

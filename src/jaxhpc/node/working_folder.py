@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
@@ -17,8 +16,8 @@ from jaxhpc.errors import JaxhpcError
 from jaxhpc.model.context import JobContext
 from jaxhpc.model.project import SHELL_SUFFIXES
 from jaxhpc.model.verdict import Cause, Verdict
-from jaxhpc.model.work import Code, Command, Function, arguments_of
-from jaxhpc.node.identity import experiment_of, program_of
+from jaxhpc.model.work import Code, Command, Function
+from jaxhpc.node.identity import experiment_of, is_python, program_of, words_of
 from jaxhpc.node.packages import link_for_pixi
 from jaxhpc.node.supervisor import Environment
 from jaxhpc.node.transferred import unpack
@@ -43,9 +42,7 @@ class WorkingFolder:
         self._run, self._order, self._context, self.was_sent = run, order, context, was_sent
         self._folders = run.task_folders(order.tasks[position])
         self._code = order.code or Code(None, ())
-        parameters = order.swept.row(position) | order.settings
-        self._words = [*_typed_words(order), *(f"{name}={value}" for name, value in parameters.items())]
-        self._is_python = not isinstance(order.work, Command) or commands.is_python(order.work.words)
+        self._words, self._is_python = words_of(order, position), is_python(order)
         self._owner = owner_of(order.submission, context.job, context.start)
         self._layout: Layout | None = None
         self._mirror: Mirror | None = None
@@ -270,10 +267,6 @@ class WorkingFolder:
 
 def _stopped_by_guard(reason: str) -> Verdict:
     return Verdict("failed", Cause.STOPPED_BY_GUARD, reason, exit_code=1)
-
-
-def _typed_words(order: Order) -> Sequence[str]:
-    return order.work.words if isinstance(order.work, Command) else arguments_of(order.work)
 
 
 def _up_from(folder: str) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
 
 from jaxhpc.model.project import DATA_FOLDER, OUTPUT_FOLDER
@@ -19,9 +20,9 @@ _NAME_OF_AN_OUTPUT = re.compile(
 
 
 class Mentions:
-    def __init__(self, text: bytes, is_python: bool) -> None:
+    def __init__(self, texts: Iterable[bytes], is_python: bool) -> None:
         """Work that is not Python is a shell script, or some other program."""
-        self._text, self._is_python = text, is_python
+        self._text, self._is_python = b"\n".join(texts), is_python
 
     def may_name(self, folder: str) -> bool:
         """Says whether the work may use this folder's absolute path."""

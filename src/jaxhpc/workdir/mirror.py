@@ -13,14 +13,12 @@ from msgspec import Struct
 
 from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
-from jaxhpc.errors import JaxhpcError
 from jaxhpc.model.project import (
     DATA_FOLDER,
     LOCK_FILES,
     MANIFESTS,
     OUTPUT_FOLDER,
     RESULT_FILE,
-    SHELL_SUFFIXES,
 )
 from jaxhpc.model.work import Code
 from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
@@ -28,11 +26,10 @@ from jaxhpc.workdir.folders import Author, Layout, TaskFolders
 from jaxhpc.workdir.guard import is_environment, is_within, link, signature
 from jaxhpc.workdir.mentions import Mentions
 from jaxhpc.workdir.overwrites import LinkedFiles, StandIns, is_overwritten_by_another
-from jaxhpc.workdir.unseen_writes import UnseenWrites
+from jaxhpc.workdir.unseen_writes import MOST_IN_WRITTEN_FOLDERS, UnseenWrites, count_within_limit
 
 # Each link costs every task a little, and a round trip on a network disk.
 _MOST_IN_A_SMALL_FOLDER, _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS = 64, 200, 2000
-_MOST_IN_WRITTEN_FOLDERS = 10_000
 _MOST_ABOVE_THE_PROJECT, _MOST_IN_A_FAR_FOLDER, _MOST_RUNS = 1000, 16, 100
 _SOUGHT_UPWARD = (".git", ".env", ".project-root", "jaxhpc.toml", *MANIFESTS)
 _LARGEST_COPIED_INPUT = 2**20
@@ -123,10 +120,9 @@ class Mirror:
         self.linked_files = LinkedFiles()
         self._users_links: list[str] = []
         self._small_room, self._output_room = _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS
-        self._written_room = _MOST_IN_WRITTEN_FOLDERS
+        self._written_room = MOST_IN_WRITTEN_FOLDERS
         self._stand_ins = StandIns()
-        self._frozen_texts: list[bytes] = []
-        self._shell_scripts: dict[str, bytes] = {}
+        self._frozen_texts: dict[str, bytes] = {}
         self._beside_the_runs: set[str] = set()
         self._room_beside_the_runs = _MOST_IN_SMALL_FOLDERS
         self.changed: list[str] = []
@@ -157,9 +153,10 @@ class Mirror:
         self._add_earlier_files(frozen)
         for path, copy in frozen.items():
             self._add_frozen_file(path, f"{self._folders.run}/{copy}")
-        text = b"\n".join([*self._frozen_texts, os.fsencode(plan.arguments)])
-        self._mentions = Mentions(text, plan.is_python)
-        self._unseen_writes = UnseenWrites(self._shell_text(text), text)
+        self._mentions = Mentions([*self._frozen_texts.values(), os.fsencode(plan.arguments)], plan.is_python)
+        self._unseen_writes = UnseenWrites(
+            self._frozen_texts, plan.arguments, plan.is_python, plan.code.target
+        )
         self._placed.add(f"{plan.start}/{RESULT_FILE}")  # through a link, the task's result would be lost
         self._add_runs()
         self._link_above_the_project()
@@ -186,18 +183,6 @@ class Mirror:
         self._folders, self._root, self._claims = folders, folders.root, folders.claims
         self._link_the_project(is_first=False)
         self._stand_ins.link_those_edited(folders)
-
-    def _shell_text(self, all_text: bytes) -> bytes:
-        """Returns the command line of work that is not Python, and the shell scripts that the work may start."""
-        plan = self._plan
-        scripts = [
-            content
-            for name, content in self._shell_scripts.items()
-            if name == os.path.basename(plan.code.target or "") or os.fsencode(name) in all_text
-        ]
-        return b"\n".join(
-            [b"" if plan.is_python else os.fsencode(plan.arguments.replace("\n", " ")), *scripts]
-        )
 
     def _holds_outputs(self, folder: str) -> bool:
         plan = self._plan
@@ -230,9 +215,7 @@ class Mirror:
             file.write(content)
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # so that any write shows
         self._copies[path] = (len(content), status.st_mtime_ns)
-        self._frozen_texts.append(content)
-        if path.endswith(SHELL_SUFFIXES):
-            self._shell_scripts[os.path.basename(path)] = content
+        self._frozen_texts[path] = content
         with suppress(OSError), open(path, "rb") as file:
             if file.read(len(content) + 1) == content:
                 return
@@ -436,14 +419,7 @@ class Mirror:
         name = self._as_named(entry)
         if not self._unseen_writes.reach_into(name) or is_environment(entry.path):
             return []
-        with os.scandir(entry.path) as listing:
-            self._written_room -= len(list(islice(listing, self._written_room + 1)))
-        if self._written_room < 0:
-            raise JaxhpcError(
-                f"A shell or a C library writes in {name}, which has too many files to keep the tasks apart: the limit "
-                f"is {_MOST_IN_WRITTEN_FOLDERS:,}. Write to a new folder or to {{output}}. If each task has file names "
-                f"of its own, add: --share {name}"
-            )
+        self._written_room -= count_within_limit(entry.path, name, self._written_room)
         return [entry.path]
 
     def _has_data(self, folder: str) -> bool:

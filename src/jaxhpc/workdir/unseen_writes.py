@@ -2,13 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import islice
+
+from jaxhpc.errors import BadInput
+from jaxhpc.model.project import SHELL_SUFFIXES
 
 _SUFFIX_OF_C = r"\.(h5|hdf5|nc|mat|keras|pth?|safetensors|parquet|feather|arrow|vt[kiu]|xdmf|mp4)\b"
 WRITTEN_IN_C = re.compile(_SUFFIX_OF_C + "$")
 
+MOST_IN_WRITTEN_FOLDERS = 10_000
+"""Each entry costs every task a link."""
 _LONGEST_LINE = 500
 _VARIABLE = r"\$\{?(\w++)\}?|\{[^{}\s]*\}|%\w"
 _PATH = rf"(?P<path>(?:[\w./+*-]|{_VARIABLE})++)"
@@ -30,8 +36,18 @@ _COMMAND_IN_PYTHON = r"(?s)(?:os\.system\(|os\.popen\(|subprocess\.\w+\(|cmd = |
 class UnseenWrites:
     """Every path is relative to the folder in which the task starts."""
 
-    def __init__(self, shell_text: bytes, all_text: bytes) -> None:
-        self._shell_text, self._all_text = shell_text, all_text
+    def __init__(
+        self, files: Mapping[str, bytes], arguments: str, is_python: bool, target: str | None
+    ) -> None:
+        """`files` has the content of each frozen file, and `target` is the one that the task runs."""
+        self._files, self._target = files, target or ""
+        self._arguments = "python " * is_python + arguments.replace("\n", " ")
+
+    def folders(self) -> set[str]:
+        """Lists the paths that may be folders in which the work writes."""
+        return {
+            "/".join(parts[:end]) for parts in self._patterns if parts[0] for end in range(1, len(parts) + 1)
+        }
 
     def reach_into(self, folder: str) -> bool:
         """Says whether the work writes this folder, or something in it."""
@@ -55,9 +71,13 @@ class UnseenWrites:
     @cached_property
     def _patterns(self) -> list[list[str]]:
         """The written paths, each as its parts. A `*` stands for a variable's value."""
-        text, paths = os.fsdecode(self._all_text), set[str]()
-        commands = re.findall(_COMMAND_IN_PYTHON, text)
-        for line in _shell_lines("\n".join([os.fsdecode(self._shell_text), *commands])):
+        text = os.fsdecode(b"\n".join([*self._files.values(), os.fsencode(self._arguments)]))
+        commands, paths = [self._arguments, *re.findall(_COMMAND_IN_PYTHON, text)], set[str]()
+        for path, content in self._files.items():
+            name = os.path.basename(path)
+            if name.endswith(SHELL_SUFFIXES) and (name == os.path.basename(self._target) or name in text):
+                commands.append(os.fsdecode(content))
+        for line in _shell_lines("\n".join(commands)):
             paths.update(_paths(_BY_A_SHELL, line))
             is_guarded = re.search(r"\bpython[\d.]*\b", line)
             given = _paths(_BY_A_PROGRAM, line)
@@ -67,6 +87,19 @@ class UnseenWrites:
             after = text[found.start() : found.start() + 30].partition("\n")[0]
             paths.update(filter(WRITTEN_IN_C.search, _paths(_BY_A_LIBRARY, before + after)))
         return [path.split("/") for path in paths]
+
+
+def count_within_limit(folder: str, name: str, room: int = MOST_IN_WRITTEN_FOLDERS) -> int:
+    """Counts the entries at the top of a folder that the work writes in. Raises if there are too many to mirror."""
+    with os.scandir(folder) as listing:
+        count = len(list(islice(listing, room + 1)))
+    if count > room:
+        raise BadInput(
+            f"A shell or a C library writes in {name}, which has too many files to keep the tasks apart: the limit is "
+            f"{MOST_IN_WRITTEN_FOLDERS:,}. Write to a new folder or to {{output}}. If each task has file names of its "
+            f"own, add: --share {name}"
+        )
+    return count
 
 
 def _shell_lines(text: str) -> Iterator[str]:
