@@ -123,10 +123,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _choose_optimisation(test):
-    """Turns LLVM's optimiser off, unless the test is about kernels. For a tiny program it is half of the CPU time."""
-    is_off = not (
-        test.path.parent.name == "ops" or any(map(test.get_closest_marker, ["optimised", "slow", "gpu"]))
-    )
+    """Turns LLVM's optimiser off, unless the test needs it. For a tiny program it is half of the CPU time."""
+    is_off = not any(map(test.get_closest_marker, ["optimised", "slow", "gpu"]))
     if is_off:
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     if "jax" in sys.modules:

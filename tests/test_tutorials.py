@@ -39,12 +39,12 @@ def mistakes_of(exercise):
     return [right.replace(old, new) for old, new in exercise.metadata.mistakes]
 
 
-def with_answers(cells):
+def with_answers(cells, most_mistakes):
     """Puts each exercise's wrong answers, and then its right one, in the place of its starter code."""
     starters = {starter.id: exercise for exercise, starter in exercises_of(cells)}
     for cell in cells:
         if cell.id in starters:
-            for source in mistakes_of(starters[cell.id]):
+            for source in mistakes_of(starters[cell.id])[:most_mistakes]:
                 yield nbformat.v4.new_code_cell(source, metadata={"tags": ["wrong"]})
             yield nbformat.v4.new_code_cell(answer_of(starters[cell.id]), metadata={"tags": ["right"]})
         else:
@@ -61,11 +61,12 @@ def lesson(name):
 @pytest.mark.tutorial
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("name", [lesson(name) for name in TUTORIALS])
-def test_passes_plain_nbconvert_with_the_answers_filled_in(name, home):
+@pytest.mark.parametrize("most_mistakes", [1, pytest.param(None, marks=pytest.mark.slow)])
+def test_passes_plain_nbconvert_with_the_answers_filled_in(name, most_mistakes, home):
     in_this_process("init", ".")
     notebook = Path("tutorials", TUTORIALS[name].name)
     content = nbformat.read(notebook, 4)
-    content.cells = list(with_answers(content.cells))
+    content.cells = list(with_answers(content.cells, most_mistakes))
     if name == "training":  # enough to beat the baseline, which the lesson checks
         (parameters,) = (cell for cell in content.cells if "parameters" in tags_of(cell))
         parameters.source += "\nsteps = 500"

@@ -154,6 +154,7 @@ def test_a_retry_resumes_though_its_shell_script_makes_up_arguments(crash):
     assert finished(name)[0]["result"] == {"w": 100, "start": 50}
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_shell_script_that_trains_twice_in_one_folder_is_refused_in_a_retry_too(crash, crashes):
@@ -166,6 +167,7 @@ def test_a_shell_script_that_trains_twice_in_one_folder_is_refused_in_a_retry_to
     assert '--rate was "1", and is now "5"' in finished(name, 1)[0]["reason"]
 
 
+@pytest.mark.slow
 def test_in_a_job_file_of_ones_own_a_requeue_and_a_new_job_resume_and_another_step_does_not(crash):
     def job(number, restarts=0, step=0):
         places = {"JOB_ID": number, "RESTART_COUNT": restarts, "STEP_ID": step}
@@ -196,6 +198,7 @@ def test_a_task_resumes_in_a_moved_run_folder_and_not_with_other_parameters(cras
     assert start("runs/b/tasks/0", "env SEED=1") == {"w": 100, "start": 50}
 
 
+@pytest.mark.slow
 def test_every_rank_follows_the_first(crash):
     ranked = TRAIN.replace("parser = ", "jaxhpc.initialize()\nparser = ", 1)
     write("train.py", ranked.replace("sys.argv[1:] =", "_ ="))
@@ -353,6 +356,7 @@ def test_a_config_that_is_edited_while_a_kernel_lives_counts():
     assert "the file config.yaml has changed" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_submitted_notebook_is_refused_under_other_parameters():
     cell = CELL.replace("FOLDER", repr(str(Path("shared").absolute())))
     notebook = write_notebook("a.ipynb", DEFINITIONS, cell, parameters="rate = 1")

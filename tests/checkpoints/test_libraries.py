@@ -166,6 +166,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_grains_workers_are_killed_by_the_signal():
     script = write("s.py", GRAIN_WORKERS)
     run(sys.executable, script, "whole")

@@ -236,7 +236,6 @@ def test_restore_warns_if_the_jobs_memory_cannot_hold_a_save(variables, warned, 
     )
 
 
-@pytest.mark.oldest_too
 def test_orbax_is_quiet_when_the_root_logger_is_at_info():
     code = """
 import logging; logging.basicConfig(level=logging.INFO)
@@ -344,7 +343,6 @@ print(len(state.addressable_shards), state.tolist())
 """
 
 
-@pytest.mark.oldest_too
 def test_it_restores_onto_another_number_of_devices():
     python(SHARDED, env={"JAX_NUM_CPU_DEVICES": "4"})
     assert python(SHARDED, env={"JAX_NUM_CPU_DEVICES": "2"}).stdout.endswith(f"2 {list(range(0, 16, 2))}\n")

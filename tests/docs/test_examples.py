@@ -99,7 +99,7 @@ REWRITTEN = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize(("page", "cluster"), [case(page, cluster) for page, cluster in REWRITTEN.items()])
 def test_a_page_of_the_first_release_can_still_be_followed(first_release, use_cluster, page, cluster):
     use_cluster(cluster)

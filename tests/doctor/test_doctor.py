@@ -58,7 +58,6 @@ def test_another_cuda_on_the_library_path():
     assert found.endswith(f"-> export LD_LIBRARY_PATH={compat}:{Path('system').absolute()}")
 
 
-@pytest.mark.oldest_too
 def test_a_silent_fall_back_to_the_cpu():
     stand_in_node(cuda=None)
     assert python("import jax; print(jax.default_backend())", env={"JAX_PLATFORMS": "cpu"}).stdout == "cpu\n"

@@ -58,6 +58,7 @@ def test_the_readmes_commands_need_two_tries_with_no_profile():
     )
 
 
+@pytest.mark.slow
 def test_the_doctor_lists_partitions_and_writes_a_profile_that_works():
     printed = jaxhpc("doctor").stdout
     assert re.search(r"gpu +3 +4 x a100, 2 x v100l +4 h +4 +physics\n", printed)
@@ -100,6 +101,7 @@ def test_a_sweep_over_the_job_limit_runs_to_its_end():
     assert "as many jobs in the queue as the site allows" in jaxhpc("submit", "s.sh", status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_pack_with_too_little_time_left_goes_back_to_the_queue():
     write("one.toml", 'scheduler = "slurm"\nmax_jobs = 1')
     name = submit("s.sh", "--site=one.toml", *GPU, "--nodes=2", "--time=4h", "--sweep=i=0,1", "--", "{i}")

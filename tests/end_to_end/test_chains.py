@@ -122,6 +122,7 @@ def test_a_held_run_holds_the_next_and_two_schedulers_cannot_be_chained(site, dr
     eventually(lambda: not driver.jobs_from(Path.cwd()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["htcondor"], indirect=True)
 def test_a_capped_sweep_whose_dagman_is_removed_is_held_and_a_retry_brings_it_back(site):
     write("wait-a", "")

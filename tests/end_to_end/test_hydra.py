@@ -141,6 +141,7 @@ def test_a_wrong_request_is_refused_before_submission(app):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.flax
 @pytest.mark.cluster
 @pytest.mark.parametrize("site", slow_but(["htcondor", "slurm"], "htcondor"), indirect=True)

@@ -195,6 +195,7 @@ def read_the_report(page, index):
     assert all(url.startswith(("file:", "data:")) for url in requested)
 
 
+@pytest.mark.slow
 def test_from_a_git_url_the_ci_recipe_runs_a_users_notebooks(clone):
     ((_, workflow),) = [block for block in examples("docs/notebooks.md") if block[0] == "yaml"]
     write_notebook("notebooks/a.ipynb", "import jax; assert jax.device_count() == 2")

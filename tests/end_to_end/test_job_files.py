@@ -95,6 +95,7 @@ def test_a_committed_job_file_gets_its_gpus_and_leaves_its_report(use_cluster, s
     assert len(record["assigned"]) >= wanted
 
 
+@pytest.mark.slow
 @pytest.mark.tutorial
 @pytest.mark.parametrize(
     "case", slow_but([f"{site}/{name}" for site, name in product(SITES, LAUNCHING)], "slurm/multi_node")

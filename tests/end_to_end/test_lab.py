@@ -75,6 +75,7 @@ def test_lab_runs_a_notebook_and_needs_its_token(use_cluster, page, site, tunnel
     assert not list(holders_of(token, Path("runs").rglob("*.json")))
 
 
+@pytest.mark.slow
 def test_a_lab_that_died_leaves_no_token_says_why_once_and_can_be_retried(use_cluster):
     use_cluster("local")
     lab = json.loads(jaxhpc("lab", "--json").stdout)

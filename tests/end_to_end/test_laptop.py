@@ -137,6 +137,7 @@ def test_each_command_works_with_one_login_and_answers_as_on_the_login_node(serv
     )
 
 
+@pytest.mark.slow
 def test_hydra_is_swept_as_a_command_and_by_its_launcher(server):
     application = """if True:
         import hydra
@@ -271,6 +272,7 @@ def test_wait_outlasts_a_cut_and_watch_is_live_in_a_terminal(server):
     assert watch.wait() == 0 and b"\x1b[" in seen
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_jupyterlab_opens_through_the_tunnel(server, page):
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -321,6 +323,7 @@ def test_a_login_node_that_cannot_work_gets_its_fix(server):
     assert not (server.project / "work.py").exists()
 
 
+@pytest.mark.slow
 def test_a_uv_project_is_built_and_cleaned_on_the_login_node(server, tmp_path):
     pin(1, index := use_uv(tmp_path))
     with (server.folder / "home/.bash_profile").open("a") as profile:

@@ -46,6 +46,7 @@ def test_a_lesson_runs_with_its_own_request_and_the_sites_profile(use_cluster, s
         assert "--mem=16G" in job_file("meshes") and "wckey" not in job_file("meshes")
 
 
+@pytest.mark.slow
 def test_a_refusal_names_the_options_that_work(use_cluster):
     use_cluster("slurm-awkward")
     refusal = launch("sweep", status=1).stderr
@@ -69,6 +70,7 @@ def test_a_mistake_ends_with_a_message():
     assert "Did you mean 'large'?" in failed.stdout and "jaxhpc status jit-" in failed.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.tutorial
 @pytest.mark.parametrize(
     ("site", "nodes"),

@@ -190,6 +190,7 @@ def test_a_cancelled_job_stays_cancelled_and_retry_resumes(site, driver):
     assert "resuming from step" in jaxhpc("logs", name).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("site", "path"), [("htcondor", "job.sub"), ("slurm", "job.sbatch")], indirect=["site"]
@@ -222,6 +223,7 @@ def test_a_checkpointer_comes_before_submitits_checkpoint(site):
     assert "finished" in job.stdout() and not written("checkpointed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["slurm"], indirect=True)
 def test_a_job_that_is_preempted_with_grace_time_leaves_at_once_and_completes_once(site, driver):
     write("lab.toml", 'scheduler = "slurm"\npartition = "graceful"\n[add]\nexport = "NONE"')
@@ -272,6 +274,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["slurm"], indirect=True)
 def test_each_rank_gets_its_own_position_back_and_its_workers_outlive_the_signal(site, driver):
     name = submit(write("s.py", OWN_DATA), "--nodes", "2")

@@ -204,6 +204,7 @@ def test_a_pack_shows_its_progress_keeps_its_tasks_apart_and_is_followed_by_anot
     assert jaxhpc("logs", name, "--task=0").stdout.count("the log of") == 1
 
 
+@pytest.mark.slow
 def test_at_its_time_limit_a_job_goes_back_to_the_queue_with_its_checkpoint():
     name = submit("train.py", "--input=data", "--set=rate=0.1", "--env=PAUSES=8", "--time=60s")
     finished(name)
@@ -218,6 +219,7 @@ def test_a_tutorials_report_comes_back_with_its_diagrams():
     assert "1 simulated GPU" in logs("last") and "data:image/svg+xml" in report
 
 
+@pytest.mark.slow
 def test_a_chtc_job_file_runs_in_its_image(image):
     write_notebook("tutorials/01_install.ipynb", "import sys; assert sys.prefix == '/opt/python'")
     Path("logs").mkdir()

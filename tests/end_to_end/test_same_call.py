@@ -184,7 +184,6 @@ assert executor.submit(lambda: (jax.device_count(), jax.config.jax_debug_nans)).
 """
 
 
-@pytest.mark.oldest_too
 def test_jaxs_settings_travel_unless_they_describe_the_machine_or_the_job_has_its_own():
     write("lab/setup.py", "import jax\njax.config.update('jax_enable_x64', True)\nSIZE = 1")
     submitting(JAX + SETTINGS)

@@ -156,6 +156,7 @@ def test_checkpointable_work_resumes_after_its_time_limit(site, nodes):
     assert [checkpoints for checkpoints, _ in executor.submit(work.Counter(), 1).results()] == [1] * nodes
 
 
+@pytest.mark.slow
 @on_htcondor
 def test_timing_out_is_bounded(site):
     again = jaxhpc.executor(site, time="8s", max_num_timeout=1).submit(work.Counter(), 5)

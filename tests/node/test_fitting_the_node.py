@@ -99,6 +99,7 @@ def test_a_job_that_was_given_gpus_must_be_able_to_use_them_even_without_the_opt
     assert "Asked for 2 GPUs" in jaxhpc("run", write("s.py", ""), env=in_a_job, status=1).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
 def test_xlas_threads_match_the_cores_granted():
     count = "sum('Eigen' in open(path).read() for path in glob.glob('/proc/self/task/*/comm'))"
@@ -108,6 +109,7 @@ def test_xlas_threads_match_the_cores_granted():
         assert jaxhpc("run", "s.py", env=in_a_job).stdout.endswith(f"threads {granted}\n")
 
 
+@pytest.mark.slow
 def test_a_sweep_hits_the_cache_and_survives_a_damaged_entry():
     write("s.py", COUNT_HITS)
 

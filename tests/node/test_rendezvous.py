@@ -42,7 +42,6 @@ def test_alone_it_is_harmless():
     assert python(code, env={"SLURM_JOB_ID": "1", "SLURM_NTASKS": "4"}).stdout == "False\n"
 
 
-@pytest.mark.oldest_too
 def test_programs_in_turn_meet_through_a_proxy():
     code = "import jaxhpc, os; jaxhpc.initialize(timeout=60); jaxhpc.initialize(); import jax\n"
     code += "print(jax.device_count(), os.environ['no_proxy'])"

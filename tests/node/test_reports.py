@@ -24,6 +24,7 @@ def report_of(*cells):
     return Path("out/a.html").absolute()
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("ending", ["time", "cancel"])
 def test_endless_output_is_bounded_and_leaves_a_report(ending):
@@ -37,6 +38,7 @@ def test_endless_output_is_bounded_and_leaves_a_report(ending):
     assert sum(path.stat().st_size for path in Path("runs", name).rglob("*") if path.is_file()) < 15e6
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 @pytest.mark.parametrize("site", ["htcondor"], indirect=True)
 def test_a_notebook_that_is_killed_with_no_warning_leaves_its_page_so_far(site):

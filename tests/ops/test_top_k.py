@@ -22,6 +22,8 @@ SHAPES = [
     ((2, 2000), 0),
 ]
 
+pytestmark = pytest.mark.optimised
+
 
 def assert_same(found, expected):
     for got, want in zip(found, expected, strict=True):

@@ -27,6 +27,7 @@ def examined(code, *options, status=0):
     return json.loads(done.stdout) | {"printed": done.stderr}
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["eager", "training", "simulation"])
 def test_the_peak_is_within_15_percent_of_the_measured_growth(name):
@@ -38,7 +39,6 @@ def test_the_peak_is_within_15_percent_of_the_measured_growth(name):
     assert grown > 2**28 and examined(None, script)["device_bytes"] == pytest.approx(grown, rel=0.15)
 
 
-@pytest.mark.oldest_too
 def test_preflight_itself_keeps_no_array_alive():
     loop = """\
 import gc
@@ -127,6 +127,7 @@ def test_a_steady_loop_is_left_where_that_skips_nothing_else(code, most_steps, e
     assert watched.calls == most_steps if most_steps >= 1000 else 10 <= watched.calls <= most_steps
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize(
     ("loop", "options", "ended", "fits"),
@@ -260,6 +261,7 @@ def test_bad_input_is_refused(arguments, words):
     assert words in jaxhpc("preflight", *arguments.split(), status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_case_of_a_sweep_that_sets_up_jax_through_a_variable_gets_its_own_figure():
     code = "import os, sys\nif sys.argv[2] == '5': os.environ['JAX_ENABLE_X64'] = '1'\n" + START + TRAIN
     peaks = [case["device_bytes"] for case in examined(code, "--sweep=n=1,2,3,4,5")["cases"]]

@@ -118,6 +118,7 @@ def must_fit(function, *arguments):
 
 # jax-finufft's wheel has no GPU code, and the lesson on checkpoints trains the model of the one before it.
 # Those on submitit and scaling ask for no GPU.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     slow_but(

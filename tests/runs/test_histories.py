@@ -265,6 +265,7 @@ NEEDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.sampled
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_rule_that_is_broken_on_purpose_is_caught(clock, monkeypatch, fault):

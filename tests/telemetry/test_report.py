@@ -41,6 +41,7 @@ def curves_of(name):
     return {name: dict(zip(*curve, strict=True)) for name, curve in found.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.browser
 def test_a_profiled_task_that_is_evicted_has_one_curve_a_timeline_and_a_trace(page):
     write("train.py", TRAIN)

@@ -133,6 +133,7 @@ def test_what_cannot_go_on_is_refused_and_makes_no_run():
     assert "outputs/state.pkl" in refusal(old)
 
 
+@pytest.mark.slow
 @pytest.mark.lengthy
 def test_a_checkpointer_goes_on_to_more_steps():
     code = """

@@ -124,7 +124,7 @@ def test_tasks_that_write_one_file_of_the_project_each_get_their_own(path, was_t
 def test_a_shell_overwrites_its_own_copy_of_a_file_and_appends_to_the_projects():
     write("state", "0")
     write("lines", "0")
-    code = 'cat state > result.json; printf "$2" > state; printf "$2" >> lines'
+    code = 'cat state > result.json; printf "$2" > state; LOG=lines\nprintf "$2" >> $LOG'
     tasks = finished(submit(write("s.sh", code), *SWEEP))
     assert [task["result"] for task in tasks] == [0] * 3 and texts(tasks, "state") == ["1", "5", "7"]
     assert (Path("state").read_text(), Path("lines").read_text()) == ("0", "0157")
@@ -189,8 +189,11 @@ def test_a_running_task_loses_its_link_to_a_large_file_that_another_has_overwrit
 def test_a_task_does_not_get_a_large_file_that_a_running_task_has_overwritten():
     file, let_pass = gated('[ "$2" != 0 ] || { WAIT; exit; }', OVERWRITES, "WAIT; WAIT")
     name = submit(file, "--sweep=x=0,1,5", "--max-running=2")
-    for x, number in [(1, 1), (0, 1), (5, 1), (5, 2), (1, 2)]:
+    for x, number in [(1, 1), (0, 1), (5, 1), (5, 2)]:
         let_pass(x, number)
+    eventually(lambda: status(name)["tasks"][2]["state"] == "completed")
+    assert Path("state").read_text() == "1"
+    let_pass(1, 2)
     assert [task["result"] for task in finished(name)[1:]] == [0, 0]
 
 

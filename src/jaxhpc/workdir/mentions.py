@@ -52,15 +52,10 @@ class Mentions:
         stem = name.partition(".")[0]
         if not (self._starts_programs or WRITTEN_IN_C.search(name)) or _USED_TOGETHER.search(name):
             return False
-        if any(map(DATA_FOLDER.fullmatch, [*folders, stem])) or os.fsencode(name) in self._appended_to:
+        if any(map(DATA_FOLDER.fullmatch, [*folders, stem])):
             return False
         return any(map(OUTPUT_FOLDER.fullmatch, folders)) or os.fsencode(stem) in self._text
 
     @cached_property
     def _starts_programs(self) -> bool:
         return not self._is_python or any(word in self._text for word in _STARTS_PROGRAMS)
-
-    @cached_property
-    def _appended_to(self) -> set[bytes]:
-        paths = re.findall(rb"""(?:>>|tee -a) *["']?([^\s"';]+)""", self._text)
-        return set(map(os.path.basename, paths))

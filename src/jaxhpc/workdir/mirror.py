@@ -25,7 +25,7 @@ from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
 from jaxhpc.workdir.folders import Author, Layout, TaskFolders
 from jaxhpc.workdir.guard import is_environment, is_within, link, signature
 from jaxhpc.workdir.mentions import Mentions
-from jaxhpc.workdir.overwrites import LinkedFiles, StandIns, is_overwritten_by_another
+from jaxhpc.workdir.overwrites import LinkedFiles, StandIns, claim_for_overwriter
 from jaxhpc.workdir.unseen_writes import MOST_IN_WRITTEN_FOLDERS, UnseenWrites, count_within_limit
 
 # Each link costs every task a little, and a round trip on a network disk.
@@ -336,15 +336,10 @@ class Mirror:
                 # A claim is made before its file, so it is looked for after the listing.
                 has_claims = has_claims or (self._plan.is_sweep and self._claims.exist())
                 source = self._source_of(entry.path) if has_claims else entry.path
-                is_at_risk = self._is_at_risk(entry)
-                if is_at_risk and is_overwritten_by_another(entry, self._folders, self._plan.code.frozen_at):
-                    source = None
-                is_folder = (
-                    source and is_first and self._plan.is_sweep and entry.is_dir(follow_symlinks=False)
-                )
-                inner = (
-                    (self._folders_of_its_own(entry) or self._if_written_unseen(entry)) if is_folder else []
-                )
+                is_folder = entry.is_dir(follow_symlinks=False)
+                inner = []
+                if source and is_first and is_folder and self._plan.is_sweep:
+                    inner = self._folders_of_its_own(entry) or self._if_written_unseen(entry)
                 for path in inner:
                     if not has_claims or (self._source_of(path) and os.path.dirname(path) in self._real):
                         self._make_real(path)
@@ -352,37 +347,37 @@ class Mirror:
                 self._placed.add(entry.path)
                 if not inner and (source or entry.is_file()):
                     self._linked.append(entry.path)
-                if (
-                    source
-                    and not inner
-                    and not (is_first and is_at_risk and self._add_stand_in(entry, source))
-                ):
-                    self._add_link(entry, source, is_at_risk)
+                if source and not inner:
+                    self._add_link_or_copy(entry, source, may_copy=is_first)
 
-    def _add_stand_in(self, entry: os.DirEntry[str], source: str) -> bool:
-        """Copies a file of the project that the tasks of a sweep might all overwrite. Says whether it did."""
-        is_certain = self._unseen_writes.hit(self._as_named(entry))
-        return self._stand_ins.add(entry.path, source, self._root, is_certain)
-
-    def _is_at_risk(self, entry: os.DirEntry[str]) -> bool:
-        """Says whether several tasks may overwrite a file where the guard does not see it."""
-        plan = self._plan
-        if not (plan.is_sweep and entry.is_file(follow_symlinks=False)):
-            return False
-        is_written = self._unseen_writes.may_hit(self._as_named(entry))
-        return is_written or self._mentions.may_overwrite_unseen(entry.path[len(plan.project) + 1 :])
-
-    def _as_named(self, entry: os.DirEntry[str]) -> str:
-        """Returns a path as the work would name it: from its starting folder, or else from the project's top."""
-        return entry.path.removeprefix(f"{self._plan.start}/").removeprefix(f"{self._plan.project}/")
-
-    def _add_link(self, entry: os.DirEntry[str], source: str, is_at_risk: bool) -> None:
+    def _add_link_or_copy(self, entry: os.DirEntry[str], source: str, may_copy: bool) -> None:
+        """Links to an entry of the project. A file that the tasks of a sweep might all overwrite is copied."""
+        plan, is_at_risk = self._plan, self._is_at_risk(entry)
+        if is_at_risk and claim_for_overwriter(entry, self._folders, plan.code.frozen_at):
+            return
+        if is_at_risk and may_copy:
+            is_certain = self._unseen_writes.hit(self._as_named(entry))
+            if self._stand_ins.add(entry.path, source, self._root, is_certain):
+                return
         if entry.is_symlink():
             self._users_links.append(entry.path)
         with suppress(FileExistsError, FileNotFoundError):  # the work has been quicker
             link(source, self._root + entry.path)
-            if self._plan.is_sweep:
+            if plan.is_sweep:
                 self.linked_files.add(entry, self._root + entry.path, is_at_risk)
+
+    def _is_at_risk(self, entry: os.DirEntry[str]) -> bool:
+        """Says whether several tasks may overwrite a file where the guard does not see it."""
+        plan, writes, name = self._plan, self._unseen_writes, self._as_named(entry)
+        if not (plan.is_sweep and entry.is_file(follow_symlinks=False)) or writes.only_append_to(name):
+            return False
+        return writes.may_hit(name) or self._mentions.may_overwrite_unseen(
+            entry.path[len(plan.project) + 1 :]
+        )
+
+    def _as_named(self, entry: os.DirEntry[str]) -> str:
+        """Returns a path as the work would name it: from its starting folder, or else from the project's top."""
+        return entry.path.removeprefix(f"{self._plan.start}/").removeprefix(f"{self._plan.project}/")
 
     def _source_of(self, path: str) -> str | None:
         """Says what a link for this path should lead to. What another task has written is not shown."""

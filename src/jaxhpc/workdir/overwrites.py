@@ -99,27 +99,30 @@ class LinkedFiles:
         return found
 
 
-def is_overwritten_by_another(entry: os.DirEntry[str], folders: TaskFolders, submitted_at: float) -> bool:
-    """Says whether a file has changed since another running task got a link to it, which that task has used."""
+def claim_for_overwriter(entry: os.DirEntry[str], folders: TaskFolders, submitted_at: float) -> bool:
+    """Claims a file for a running task that has used its link to it, if the file is newer. Says whether it did."""
     with suppress(OSError):
         status = entry.stat()
-        if status.st_mtime > submitted_at and not folders.claims.on(entry.path):
-            used = filter(_was_followed, _links_of_others(entry.path, folders))
-            return any(os.lstat(link).st_mtime_ns <= status.st_mtime_ns for link in used)
+        if status.st_mtime <= submitted_at or folders.claims.on(entry.path):
+            return False
+        for task, link in _links_of_others(entry.path, folders).items():
+            if _was_followed(link) and os.lstat(link).st_mtime_ns <= status.st_mtime_ns:
+                folders.claims.take(Claim(entry.path, task, IN_PLACE))
+                return True
     return False
 
 
-def _links_of_others(path: str, folders: TaskFolders) -> list[str]:
-    """Lists the links that the run's other running tasks have at a path."""
-    tasks = (int(name) for name in names_in(folders.work.parent) if name.isdecimal())
-    links = (TaskFolders(folders.run, task).root + path for task in tasks if task != folders.task)
-    return list(filter(os.path.islink, links))
+def _links_of_others(path: str, folders: TaskFolders) -> dict[str, str]:
+    """Finds the link that each other running task of the run has at a path."""
+    tasks = (name for name in names_in(folders.work.parent) if name.isdecimal() and int(name) != folders.task)
+    links = {task: TaskFolders(folders.run, int(task)).root + path for task in tasks}
+    return {task: link for task, link in links.items() if os.path.islink(link)}
 
 
 def _take_from_others(path: str, folders: TaskFolders) -> bool:
     """Removes the other running tasks' links to a file, if they have not used them. Says whether any task has."""
     is_used = False
-    for link in _links_of_others(path, folders):
+    for link in _links_of_others(path, folders).values():
         if _was_followed(link):
             is_used = True
         elif target_of(link) == path:

@@ -24,6 +24,7 @@ _BY_A_SHELL = [
     rf"(?:\btee +(?!-)|\bof=){_PATH}",
     rf"\b(?:cp|mv|rsync) [^;&|]* {_PATH} *(?:$|[;&|)])",
 ]
+_APPENDED = [rf"(?:>>|\btee -a) *{_PATH}"]
 _BY_A_PROGRAM = [rf"\s-o[ ,]+{_PATH}", rf"(?i){_OUTPUT}[ =,]+{_PATH}"]
 _BY_A_LIBRARY = [
     rf"""\b(?:save|write|dump|export|to_)\w*\([^"']*["']{_PATH}""",
@@ -63,6 +64,9 @@ class UnseenWrites:
         """Says whether the work writes this very file."""
         return file.split("/") in self._patterns
 
+    def only_append_to(self, file: str) -> bool:
+        return file in self._only_appended
+
     def _that_fit(self, parts: list[str]) -> Iterator[list[str]]:
         # A path that starts with a variable could be anywhere, so it says nothing.
         with_same_top = (pattern for pattern in self._patterns if pattern[0] == parts[0])
@@ -71,13 +75,8 @@ class UnseenWrites:
     @cached_property
     def _patterns(self) -> list[list[str]]:
         """The written paths, each as its parts. A `*` stands for a variable's value."""
-        text = os.fsdecode(b"\n".join([*self._files.values(), os.fsencode(self._arguments)]))
-        commands, paths = [self._arguments, *re.findall(_COMMAND_IN_PYTHON, text)], set[str]()
-        for path, content in self._files.items():
-            name = os.path.basename(path)
-            if name.endswith(SHELL_SUFFIXES) and (name == os.path.basename(self._target) or name in text):
-                commands.append(os.fsdecode(content))
-        for line in _shell_lines("\n".join(commands)):
+        text, paths = self._text, set[str]()
+        for line in self._lines_of_shell:
             paths.update(_paths(_BY_A_SHELL, line))
             is_guarded = re.search(r"\bpython[\d.]*\b", line)
             given = _paths(_BY_A_PROGRAM, line)
@@ -86,7 +85,28 @@ class UnseenWrites:
             before = text[max(0, found.start() - _LONGEST_LINE) : found.start()].rpartition("\n")[2]
             after = text[found.start() : found.start() + 30].partition("\n")[0]
             paths.update(filter(WRITTEN_IN_C.search, _paths(_BY_A_LIBRARY, before + after)))
-        return [path.split("/") for path in paths]
+        return [path.split("/") for path in paths - self._only_appended]
+
+    @cached_property
+    def _only_appended(self) -> set[str]:
+        appended = {path for line in self._lines_of_shell for path in _paths(_APPENDED, line)}
+        return appended - {path for line in self._lines_of_shell for path in _paths(_BY_A_SHELL, line)}
+
+    @cached_property
+    def _text(self) -> str:
+        return os.fsdecode(b"\n".join([*self._files.values(), os.fsencode(self._arguments)]))
+
+    @cached_property
+    def _lines_of_shell(self) -> list[str]:
+        """The task's command line, the commands in its Python, and the shell scripts that it may start."""
+        commands = [self._arguments, *re.findall(_COMMAND_IN_PYTHON, self._text)]
+        for path, content in self._files.items():
+            name = os.path.basename(path)
+            if name.endswith(SHELL_SUFFIXES) and (
+                name == os.path.basename(self._target) or name in self._text
+            ):
+                commands.append(os.fsdecode(content))
+        return list(_shell_lines("\n".join(commands)))
 
 
 def count_within_limit(folder: str, name: str, room: int = MOST_IN_WRITTEN_FOLDERS) -> int:
