@@ -61,14 +61,13 @@ def measure() -> Figures:
     )
     yield "preflight of 64 layers / a bare compile in a fresh process", ours, bare
 
-    peaks: list[int] = []
     ours, bare = side_by_side(
-        lambda: peaks.append(_examine(8192)),
+        lambda: run(*_command(8192)),  # watching its memory would slow only this side
         lambda: run(*python, _SCRIPTS_STEP + _BARE, 8192, 6, config),
         rounds=3,
     )
     yield "preflight of a Flax script / a bare compile of its step", ours, bare
-    yield "its memory / 1 GB", max(peaks), _GB
+    yield "its memory / 1 GB", _examine(8192), _GB
     yield "the same at ten times the width", _examine(81920), _GB
 
     with tempfile.TemporaryDirectory() as folder:
@@ -83,10 +82,13 @@ def measure() -> Figures:
     yield "a sweep of 8 cases / one of them", eight, one
 
 
+def _command(width: int) -> tuple[object, ...]:
+    return sys.executable, "-m", "jaxhpc", "preflight", _SCRIPT, "--gpu=H200", "--json", "--", width, 6
+
+
 def _examine(width: int) -> int:
     """Returns the most memory that the command, the script and the compiler had together."""
-    command = (sys.executable, "-m", "jaxhpc", "preflight", _SCRIPT, "--gpu=H200", "--json", "--", width, 6)
-    printed, peak = run_with_peak(*command)
+    printed, peak = run_with_peak(*_command(width))
     report = json.loads(printed)
     assert report["ended"] == "finished" and report["programs"][0]["calls"] == 50, report
     return peak

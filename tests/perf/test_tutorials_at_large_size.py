@@ -6,7 +6,7 @@ The code is the notebook's own: its cells tagged `sizes` and `main` define thing
 import json
 
 import pytest
-from support import ROOT, TUTORIALS, python, slow_but
+from support import ROOT, TUTORIALS, python
 
 pytestmark = [pytest.mark.compiler, pytest.mark.usefixtures("gpu_compiler")]
 
@@ -121,10 +121,7 @@ def must_fit(function, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    slow_but(
-        [name for name in TUTORIALS if name not in ("nufft", "checkpoints", "submitit", "scaling")],
-        "offloading",
-    ),
+    [name for name in TUTORIALS if name not in ("nufft", "checkpoints", "submitit", "scaling")],
 )
 def test_it_fits(name):
     notebook = json.loads(TUTORIALS[name].read_text())

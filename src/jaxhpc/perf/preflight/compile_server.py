@@ -20,6 +20,8 @@ _LONGEST_KEPT, _MOST_KEPT = 10**5, 500
 """The cases of a sweep share many small programs, such as those that make the weights."""
 _ROUGH_KERNELS = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
 """The plan is made before the kernels are, and they never run, so it is a waste to optimise them."""
+_LONGEST_ROUGH = 2**16
+"""That saves up to a fifth of the time. But a longer program, such as an unrolled model, takes a sixth longer that way."""
 
 
 def _compile(order: Exported, config: str | None, most_devices: int) -> Compiled:
@@ -66,7 +68,8 @@ def _compile(order: Exported, config: str | None, most_devices: int) -> Compiled
         donate_argnums=order.donated,
         keep_unused=True,
     )
-    compiled = jitted.lower(*shapes, anchor).compile(_ROUGH_KERNELS if config else None)
+    options = _ROUGH_KERNELS if config and len(order.program) < _LONGEST_ROUGH else None
+    compiled = jitted.lower(*shapes, anchor).compile(options)
     return measure(compiled, list(zip(shapes, ins, strict=True)), outs)._replace(mesh=order.mesh)
 
 
