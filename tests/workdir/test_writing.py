@@ -130,6 +130,12 @@ def test_a_shell_overwrites_its_own_copy_of_a_file_and_appends_to_the_projects()
     assert (Path("state").read_text(), Path("lines").read_text()) == ("0", "0157")
 
 
+def test_a_shell_that_has_changed_its_folder_appends_to_the_projects_file():
+    write("logs/lines", "0")
+    finished(submit(write("s.sh", 'cd logs; printf "$2" >> lines'), *SWEEP))
+    assert Path("logs/lines").read_text() == "0157"
+
+
 @pytest.mark.parametrize("path", ["state", "store/state", "data/deep/state"])
 def test_a_shell_has_its_own_file_whatever_the_size_of_that_and_of_its_folder(path):
     crowd("store"), crowd("data/deep")

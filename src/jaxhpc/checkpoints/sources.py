@@ -78,7 +78,9 @@ class Sources:
     def _add_configs_named_in(self, code: ast.AST, folder: Path) -> None:
         for node in ast.walk(code):
             text = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-            is_config = len(text) < 200 and bool(_CONFIG.fullmatch(text))
+            if len(text) >= 200:
+                continue
+            is_config = bool(_CONFIG.fullmatch(text))
             if (is_config or text.endswith(_MAY_BE_A_CONFIG)) and not _OUTPUT.search(Path(text).name):
                 self.add_config(f"the file {text}", Path(text), folder / text, is_certain=is_config)
 

@@ -13,13 +13,7 @@ from msgspec import Struct
 
 from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
-from jaxhpc.model.project import (
-    DATA_FOLDER,
-    LOCK_FILES,
-    MANIFESTS,
-    OUTPUT_FOLDER,
-    RESULT_FILE,
-)
+from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER, RESULT_FILE
 from jaxhpc.model.work import Code
 from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
 from jaxhpc.workdir.folders import Author, Layout, TaskFolders
@@ -369,8 +363,10 @@ class Mirror:
     def _is_at_risk(self, entry: os.DirEntry[str]) -> bool:
         """Says whether several tasks may overwrite a file where the guard does not see it."""
         plan, writes, name = self._plan, self._unseen_writes, self._as_named(entry)
-        if not (plan.is_sweep and entry.is_file(follow_symlinks=False)) or writes.only_append_to(name):
+        if not (plan.is_sweep and entry.is_file(follow_symlinks=False)):
             return False
+        if writes.may_append_to(name):
+            return writes.hit(name)
         return writes.may_hit(name) or self._mentions.may_overwrite_unseen(
             entry.path[len(plan.project) + 1 :]
         )

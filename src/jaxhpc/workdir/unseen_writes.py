@@ -64,8 +64,9 @@ class UnseenWrites:
         """Says whether the work writes this very file."""
         return file.split("/") in self._patterns
 
-    def only_append_to(self, file: str) -> bool:
-        return file in self._only_appended
+    def may_append_to(self, file: str) -> bool:
+        """Says whether a shell appends to a file of this name. The folder is ignored, since a script may `cd`."""
+        return os.path.basename(file) in map(os.path.basename, self._only_appended)
 
     def _that_fit(self, parts: list[str]) -> Iterator[list[str]]:
         # A path that starts with a variable could be anywhere, so it says nothing.
