@@ -38,6 +38,7 @@ def run_pointer(folder: str | Path, scheduler: str, job: str) -> Path:
 
 def add_names(run: Run, work: Function, submission: Submission, job_file: Path) -> None:
     """Gives a job's files the names that hold its id, now that the id is known."""
+    private_folder(work.folder).mkdir(parents=True, exist_ok=True)  # it may have been deleted before a retry
     job = str(submission.job)
     ranks = range(submission.options.ranks if "%t" in work.folder else 1)
     for index, task in enumerate(submission.tasks):
@@ -49,7 +50,6 @@ def add_names(run: Run, work: Function, submission: Submission, job_file: Path) 
             if not submission.shared_disk:
                 _point_into_run(paths, run, work, submission, task)
     link(job_file, JobPaths(work.folder, job_id(job, 0, submission.array), 0).submission_file)
-    private_folder(work.folder).mkdir(parents=True, exist_ok=True)  # it may have been deleted before a retry
     write_atomically(run_pointer(work.folder, submission.scheduler, job), str(run.folder))
 
 
