@@ -38,7 +38,7 @@ def run_pointer(folder: str | Path, scheduler: str, job: str) -> Path:
 
 def add_names(run: Run, work: Function, submission: Submission, job_file: Path) -> None:
     """Gives a job's files the names that hold its id, now that the id is known."""
-    private_folder(work.folder).mkdir(parents=True, exist_ok=True)  # it may have been deleted before a retry
+    make_folder(work.folder)  # it may have been deleted before a retry
     job = str(submission.job)
     ranks = range(submission.options.ranks if "%t" in work.folder else 1)
     for index, task in enumerate(submission.tasks):
