@@ -192,6 +192,12 @@ def results(run_name):
     return [task["result"] for task in finished(run_name)]
 
 
+def crowd(folder):
+    """Makes a folder too large to be mirrored."""
+    for number in range(100):
+        write(f"{folder}/{number}.npy", "")
+
+
 def links_in(folder):
     return run("find", folder, "-type", "l").stdout.splitlines()
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    crowd,
     eventually,
     finished,
     jaxhpc,
@@ -18,8 +19,6 @@ from support import (
     submit,
     write,
 )
-
-from jaxhpc.workdir.unseen_writes import UnseenWrites
 
 ORBAX = """
 import numpy as np, orbax.checkpoint as ocp
@@ -37,12 +36,6 @@ SWEEP = ["--sweep=x=1,5,7", "--max-running=1"]
 
 def texts(tasks, path):
     return [Path(task["folder"], path).read_text() for task in tasks]
-
-
-def crowd(folder):
-    """Makes a folder too large to be mirrored."""
-    for number in range(100):
-        write(f"{folder}/{number}.npy", "")
 
 
 @pytest.mark.lengthy
@@ -136,116 +129,11 @@ def test_a_shell_that_has_changed_its_folder_appends_to_the_projects_file():
     assert Path("logs/lines").read_text() == "0157"
 
 
-@pytest.mark.parametrize("path", ["state", "store/state", "data/deep/state"])
-def test_a_shell_has_its_own_file_whatever_the_size_of_that_and_of_its_folder(path):
-    crowd("store"), crowd("data/deep")
-    write(path, "0" + " " * 2**23)
-    code = f'F={path}\nhead -c 1 "$F" > result.json; printf "$2" > "$F"; printf "$2" > store/new'
-    tasks = finished(submit(write("s.sh", code), "--sweep=x=1,5,7"))
-    assert [task["result"] for task in tasks] == [0] * 3 and Path(path).read_text()[0] == "0"
-    assert texts(tasks, path) == texts(tasks, "store/new") == ["1", "5", "7"]
-
-
-def test_a_folder_that_a_shell_writes_and_that_is_past_the_limit_must_be_shared():
-    Path("store").mkdir()
-    for number in range(10_001):
-        Path(f"store/{number}").touch()
-    command = ["submit", write("s.sh", 'echo > "store/new-$2"'), "--sweep=x=1,5", "--wait"]
-    assert "--share store" in jaxhpc(*command, status=2).stderr and not list(Path("runs").glob("s-*"))
-    jaxhpc(*command, "--share=store")
-
-
-# Its text does not show that it writes `state`.
-OVERWRITES = (
-    'put() { printf "$1" > "$2"; }; head -c 1 state > result.json || echo 0 > result.json; put "$2" state'
-)
-
-
-def test_a_large_file_that_a_shell_has_overwritten_is_not_given_to_the_next_task():
-    write("state", "0" + " " * 2**23)
-    tasks = finished(submit(write("s.sh", OVERWRITES), *SWEEP))
-    assert [task["result"] for task in tasks] == [0] * 3 and "state" in tasks[0]["warnings"][0]
-    assert texts(tasks[1:], "state") == ["5", "7"]
-
-
-def gated(*lines):
-    """A shell script that stops at each WAIT. Returns its name, and a function that lets a task pass one."""
-    gates = Path("..").resolve()
-    wait = f"n=$((n + 1)); touch {gates}/at-$2-$n; until [ -e {gates}/open-$2-$n ]; do sleep 0.05; done"
-
-    def let_pass(x, number):
-        eventually((gates / f"at-{x}-{number}").exists)
-        write(gates / f"open-{x}-{number}", "")
-
-    write("state", "0" + " " * 2**23)
-    return write("s.sh", "\n".join(lines).replace("WAIT", wait)), let_pass
-
-
-def test_a_running_task_loses_its_link_to_a_large_file_that_another_has_overwritten():
-    file, let_pass = gated("WAIT; WAIT", OVERWRITES)
-    name = submit(file, "--sweep=x=1,5")
-    let_pass(5, 1), let_pass(1, 1), let_pass(1, 2)
-    eventually(lambda: status(name)["tasks"][0]["state"] == "completed")
-    let_pass(5, 2)
-    tasks = finished(name)
-    assert [task["result"] for task in tasks] == [0, 0]
-    assert (Path("state").read_text(), *texts(tasks[1:], "state")) == ("1", "5")
-
-
-def test_a_task_does_not_get_a_large_file_that_a_running_task_has_overwritten():
-    file, let_pass = gated('[ "$2" != 0 ] || { WAIT; exit; }', OVERWRITES, "WAIT; WAIT")
-    name = submit(file, "--sweep=x=0,1,5", "--max-running=2")
-    for x, number in [(1, 1), (0, 1), (5, 1), (5, 2)]:
-        let_pass(x, number)
-    eventually(lambda: status(name)["tasks"][2]["state"] == "completed")
-    assert Path("state").read_text() == "1"
-    let_pass(1, 2)
-    assert [task["result"] for task in finished(name)[1:]] == [0, 0]
-
-
-def test_tasks_that_have_met_in_a_large_file_fail():
-    file, let_pass = gated("WAIT; WAIT", OVERWRITES, "WAIT; WAIT")
-    name = submit(file, "--sweep=x=1,5")
-    for number in range(1, 5):
-        let_pass(1, number), let_pass(5, number)
-    assert all("--share state" in task["reason"] for task in finished(name, 1))
-
-
-@pytest.mark.parametrize(
-    ("shell", "python", "is_written"),
-    [
-        ("sim 2>store/a.h5", "", True),
-        ('sim | tee "./store/$NAME.h5"', "", True),
-        ("python train.py --out store/a.h5", "", True),
-        ("sim --out-file=store/a.h5", "", True),
-        ("sim \\\n -o store/a.h5", "", True),
-        ("D=store\ncp $TMPDIR/x ${D}/a.h5 && echo", "", True),
-        ("", "torch.save(model.state_dict(), f'store/{name}.h5')", True),
-        ("", "netCDF4.Dataset('store/a.h5', 'w')", True),
-        ("", "parser.add_argument('--out', default='store/a.h5')", True),
-        ("", "subprocess.run(\n    ['sim', '-o', 'store/a.h5'])", True),
-        ("sim >> store/a.h5; sim | tee -a store/a.h5", "", False),
-        ("sim < store/a.h5 > log", "", False),
-        ("cp store/a.h5 $TMPDIR", "", False),
-        ("sim --out b --init store/a.h5", "", False),
-        ("python train.py --log-dir store", "", False),
-        ("cp " + "$variable" * 50 + "? a store/a.h5?", "", False),
-        ("# sim > store/a.h5", "", False),
-        ("sim > restore/a.h5", "", False),
-        ("", "import subprocess\nif size > store: load('store/a.h5')", False),
-        ("", "np.save('store/a.npy', a)", False),
-    ],
-)
-def test_which_writes_are_evident(shell, python, is_written):
-    writes = UnseenWrites({"/run.sh": shell.encode(), "/main.py": python.encode()}, "", True, "code/run.sh")
-    assert writes.may_hit("store/a.h5") == writes.reach_into("store") == is_written
-
-
-def test_a_copied_file_takes_pythons_appended_lines_and_shows_the_users_edit():
+def test_a_file_of_the_project_takes_appended_lines_and_shows_the_users_edit():
     write("table", "0")
     write("steer", "wait")
     code = """
-        import subprocess, time
+        import time
         print(x, end="", file=open("table", "a"), flush=True)
         while open("steer").read() != "go": time.sleep(0.05)
     """

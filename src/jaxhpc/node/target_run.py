@@ -40,6 +40,8 @@ class TargetRun(Struct, frozen=True):
     """Leads an argument that names a frozen file to the task's copy."""
     in_environment: Callable[[Sequence[str]], tuple[list[str], str]] = in_environment
     """Returns a command as it is started, and its PATH."""
+    before_command: Callable[[Sequence[str], str], Verdict | None] = lambda _, __: None
+    """Is given a command and its PATH, and returns a verdict if it must not start."""
     quiet: bool = False
     """A notebook prints one line, and leaves its output to the report."""
 
@@ -76,7 +78,8 @@ def run_target(work: TargetRun, supervisor: Supervisor, check: CheckNode = check
         words, path = work.in_environment([*words, *arguments])
         environment = environment.with_changes({"PATH": path, "PYTHONUNBUFFERED": "1"})
         runs_in: WorkProcess = "process" if commands.is_python(words) else "descendant"
-        return supervisor.run(Child(commands.to_start(words, work.is_frozen), environment, runs_in))
+        words = commands.to_start(words, work.is_frozen)
+        return work.before_command(words, path) or supervisor.run(Child(words, environment, runs_in))
     # Unbuffered, so that the log of a job that is killed holds what it printed.
     python = [sys.executable, "-u"]
     if not target.is_notebook:

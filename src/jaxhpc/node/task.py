@@ -24,7 +24,7 @@ from jaxhpc.model.work import Code, Function, Program, arguments_of
 from jaxhpc.node.pack import run_pack
 from jaxhpc.node.packages import check_packages, in_environment, variables_for
 from jaxhpc.node.recorder import Recorder
-from jaxhpc.node.supervisor import Supervisor, exit_status
+from jaxhpc.node.supervisor import Environment, Supervisor, exit_status
 from jaxhpc.node.target_run import CheckNode, TargetRun, check_node, run_target
 from jaxhpc.node.working_folder import WorkingFolder
 from jaxhpc.runs.advice import describe, subject_of
@@ -82,9 +82,9 @@ def _run_attempt(
             if not verdict:
                 _warn(recorder, [*check_packages(run, order, task), *folder.enter()])
                 stored = order.code and order.code.environment
-                with for_environment(stored.prefixes if stored else ()):
-                    verdict = _run_work(run, order, position, supervisor, folder, check)
-                verdict = folder.check_at_end() or verdict  # a shell may have gone on to its next line
+                with for_environment(stored.prefixes if stored else ()), folder.guarded() as environment:
+                    verdict = _run_work(run, order, position, supervisor, folder, environment, check)
+                verdict = folder.stopped() or verdict  # a shell may have gone on to its next line
         except (JaxhpcError, OSError) as error:
             verdict = Verdict("failed", Cause.COULD_NOT_START, explained(error), exit_code=1)
         if isinstance(work, Program):
@@ -132,7 +132,13 @@ def _warn(recorder: Recorder, warnings: list[str]) -> None:
 
 
 def _run_work(
-    run: Run, order: Order, position: int, supervisor: Supervisor, folder: WorkingFolder, check: CheckNode
+    run: Run,
+    order: Order,
+    position: int,
+    supervisor: Supervisor,
+    folder: WorkingFolder,
+    environment: Environment,
+    check: CheckNode,
 ) -> Verdict:
     work, code = order.work, order.code or Code(None, ())
     own = {
@@ -141,7 +147,7 @@ def _run_work(
         CODE: code.digest or None,
         RESUME: "1" if order.resume else None,
     }
-    environment = folder.environment().with_changes(own)
+    environment = environment.with_changes(own)
     root = run.task_folders(order.tasks[position]).root
     if code.environment:
         environment = environment.with_changes(variables_for(code.environment, root))
@@ -164,6 +170,7 @@ def _run_work(
         environment=environment,
         is_frozen=not (order.isolate or folder.was_sent),
         with_own_copy=folder.with_own_copy,
+        before_command=folder.before_command,
         in_environment=partial(
             in_environment, stored=code.environment, root=root, is_frozen=not order.isolate
         ),

@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from jaxhpc._util.environment import GUARD, MIRROR, RUNS
@@ -28,8 +29,14 @@ from jaxhpc.workdir import outputs
 from jaxhpc.workdir.claims import read_list
 from jaxhpc.workdir.folders import Author, Layout, TaskFolders, owner_of
 from jaxhpc.workdir.mirror import Mirror, Plan, adopt
+from jaxhpc.workdir.preload import Preload, find_library
 
 _MOST_SECONDS_BETWEEN_POLLS = 10
+_CLOCKS_MAY_DIFFER_BY = 300
+_NO_LIBRARY = (
+    "Only the files that Python itself opens are kept apart from other tasks'. For those of a shell or a C library, "
+    "jaxhpc needs Linux, and a library that pip builds. Install jaxhpc again there."
+)
 _LEAVES_THE_ENVIRONMENT = re.compile(r"--no-sync\b|--no-install\b|--as-is\b")
 _KEEP_ENVIRONMENT = ("UV_NO_SYNC", "PIXI_NO_INSTALL")
 
@@ -46,7 +53,7 @@ class WorkingFolder:
         self._owner = owner_of(order.submission, context.job, context.start)
         self._layout: Layout | None = None
         self._mirror: Mirror | None = None
-        self._overwritten: list[str] = []
+        self._preload: Preload | None = None
         self._open_run: int | None = None
         self._began = self._polled_at = time.monotonic()
 
@@ -71,7 +78,7 @@ class WorkingFolder:
                 layout = self._build()
             (folders.work / f"rank-{self._context.rank}").touch()
             self._layout = layout
-        return self._warnings_of_live_files()
+        return [*self._warnings_of_live_files(), *self._prepare_preload()]
 
     def _build(self) -> Layout:
         folders = self._folders
@@ -84,6 +91,18 @@ class WorkingFolder:
         folders.save_layout(layout)
         outputs.bring_back(folders)
         return layout
+
+    def _prepare_preload(self) -> list[str]:
+        """Finds the library that guards programs other than Python. Returns a warning if that is needed and absent."""
+        if not self._order.isolate:
+            return []
+        library = find_library()
+        if not library:
+            return [_NO_LIBRARY] if self._order.is_sweep or not self._is_python else []
+        first_order = self._run.order_file(1)
+        began = first_order.stat().st_mtime - _CLOCKS_MAY_DIFFER_BY if first_order.exists() else 0
+        self._preload = Preload(str(self._folders.work / "guard"), library, max(began, 0))
+        return []
 
     def _in_turn(self) -> AbstractContextManager[None]:
         if self._context.ranks == 1:
@@ -113,7 +132,6 @@ class WorkingFolder:
             earlier=earlier,
             earlier_runs=[run.folder for run in earlier_runs],
             arguments="\n".join(self._words),
-            is_python=self._is_python,
             hidden=[] if self._leaves_the_environment() else [f"{f}/.pixi" for f in _up_from(order.folder)],
             resumes=order.resume,
         )
@@ -169,7 +187,20 @@ class WorkingFolder:
                 return f"{found[1] or ''}{self._folders.root}{path}{found[3] or ''}"
         return word
 
-    def environment(self) -> Environment:
+    @contextmanager
+    def guarded(self) -> Iterator[Environment]:
+        """Yields the environment in which to start the work, and answers the work's questions meanwhile."""
+        with ExitStack() as stack:
+            variables = stack.enter_context(self._preload.serving()) if self._preload else {}
+            yield self._environment().with_changes(variables)
+
+    def before_command(self, words: Sequence[str], search_path: str) -> Verdict | None:
+        """Returns a verdict if the task's command must not start."""
+        if self._preload:
+            self._preload.before_start(self._folders.root + self._order.folder, words, search_path)
+        return self.stopped()
+
+    def _environment(self) -> Environment:
         if not self._layout:
             return Environment()
         folders, start = self._folders, self._folders.root + self._order.folder
@@ -207,7 +238,7 @@ class WorkingFolder:
                 # No guard would make way for a shell's `cp model.pkl "$JAXHPC_OUTPUT"`.
                 if self._is_python:
                     outputs.show_new_files(self._folders, self._layout)
-        return self._stopped()
+        return self.stopped()
 
     def _follow_a_move(self) -> None:
         """Finds the run folder again if the user has moved it. The work's folder has moved with it."""
@@ -215,24 +246,12 @@ class WorkingFolder:
             self._run = Run(Path(f"/proc/self/fd/{self._open_run}").resolve())
             self._folders = self._run.task_folders(self._folders.task)
 
-    def _stopped(self) -> Verdict | None:
-        reasons = read_list(str(self._folders.work / "stopped")) if self._layout else []
-        return _stopped_by_guard(reasons[0]) if reasons else None
-
-    def check_at_end(self) -> Verdict | None:
-        """Returns a verdict if the guard has stopped a process of the work, or if tasks have met in a file unseen."""
-        if not self._mirror:
-            return self._stopped()
+    def stopped(self) -> Verdict | None:
+        """Returns a verdict if the guard has stopped a process of the work."""
         self._follow_a_move()
-        found = self._mirror.linked_files.claim_overwritten(self._folders)
-        names = {os.path.relpath(path, self._order.folder): is_mixed for path, is_mixed in found.items()}
-        self._overwritten = [name for name, is_mixed in names.items() if not is_mixed]
-        mixed = next(filter(names.get, names), None)
-        reason = (
-            f"It used {mixed} together with another task, and one of them overwrote it, so its result may be wrong. "
-            f"Move that file away, and each task gets its own. If they are meant to use it together, add: --share {mixed}"
-        )
-        return self._stopped() or (_stopped_by_guard(reason) if mixed else None)
+        reasons = read_list(str(self._folders.work / "stopped")) if self._layout else []
+        reason = reasons[0] if reasons else self._preload and self._preload.reason_to_stop
+        return Verdict("failed", Cause.STOPPED_BY_GUARD, reason, exit_code=1) if reason else None
 
     def leave(self, has_completed: bool) -> list[str]:
         """Moves the task's new files to where they belong, and removes the mirror. Returns warnings."""
@@ -247,11 +266,6 @@ class WorkingFolder:
             return _without_dead_links(folders.output)
         if not layout or not folders.work.exists():  # the run may have been deleted
             return []
-        warning = (
-            f"The project's {listed(self._overwritten, 5, ', ')} was overwritten while this task used it. Later tasks "
-            "of this run do not see it. If it is an output, move it away."
-        )
-        warnings = [warning] if self._overwritten else []
         with self._in_turn():
             if folders.owner() != self._owner:  # a later start has taken over
                 return []
@@ -260,13 +274,9 @@ class WorkingFolder:
             (folders.work / f"rank-{self._context.rank}").unlink()
             left = names_in(folders.work)
             if any(name.startswith("rank-") for name in left):
-                return warnings
+                return []
             outputs.take_down(folders)
-        return warnings if "incomplete" in left else [*warnings, *outputs.publish(folders)]
-
-
-def _stopped_by_guard(reason: str) -> Verdict:
-    return Verdict("failed", Cause.STOPPED_BY_GUARD, reason, exit_code=1)
+        return [] if "incomplete" in left else outputs.publish(folders)
 
 
 def _up_from(folder: str) -> list[Path]:

@@ -4,7 +4,7 @@ import os
 import re
 from binascii import a2b_base64
 
-from jaxhpc._util.environment import original_environment
+from jaxhpc._util.environment import PRELOAD, original_environment
 
 LOCAL_JOB, HTCONDOR_JOB, SLURM_JOB = "JAXHPC_LOCAL_PLACE", "_CONDOR_JOB_AD", "SLURM_JOB_ID"
 """The variables by which a process knows that it is in a job."""
@@ -31,6 +31,8 @@ _OF_THIS_JOB = (
 
 def submission_environment() -> dict[str, str]:
     environment = original_environment()
+    if os.environ.get(PRELOAD):
+        environment[PRELOAD] = ""  # the new job has a guard of its own
     if environment.keys().isdisjoint((LOCAL_JOB, HTCONDOR_JOB, SLURM_JOB)):
         return environment
     return {name: value for name, value in environment.items() if not re.fullmatch(_OF_THIS_JOB, name)}

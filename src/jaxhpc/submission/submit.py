@@ -3,7 +3,6 @@
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,10 +13,9 @@ from jaxhpc.errors import BadInput
 from jaxhpc.model.site import Site
 from jaxhpc.model.verdict import UNFINISHED
 from jaxhpc.model.work import Code, File, Work
-from jaxhpc.node.identity import is_python, words_of
 from jaxhpc.runs.attempts import Attempt
 from jaxhpc.runs.folder import Run
-from jaxhpc.runs.records import Description, Order, SubmitOptions, SweepTable
+from jaxhpc.runs.records import Description, SubmitOptions, SweepTable
 from jaxhpc.runs.tracker import Tracker
 from jaxhpc.submission.dependencies import find_dependencies
 from jaxhpc.submission.freezing import check_startable, plan_freeze, warn_of_likely_mistakes, work_of
@@ -30,10 +28,7 @@ from jaxhpc.submission.sweeps import with_sizes
 from jaxhpc.targets import commands
 from jaxhpc.targets.target import Target
 from jaxhpc.workdir.folders import mirror_of, unmirrored
-from jaxhpc.workdir.guard import is_within
-from jaxhpc.workdir.mirror import frozen_files
 from jaxhpc.workdir.outputs import show_new_files
-from jaxhpc.workdir.unseen_writes import UnseenWrites, count_within_limit
 
 StoreCode = Callable[[Run], Code | None]
 """Puts what is to run into a new run's folder."""
@@ -141,8 +136,6 @@ def create_run(
             if code:
                 parts = [replace(p, options=msgspec.structs.replace(p.options, code=code)) for p in parts]
             planned = plan(run, description, parts, 1, dependencies=dependencies)
-            if description.tasks > 1 and parts[0].job.site.shared_disk:
-                _check_written_folders(run, run.make_order(planned[0].submission, description, sweep))
             add_attempts(run, description, sweep, planned, warn)
     except BaseException:
         if not (run.folder / "run.json").exists():  # nothing has reached the scheduler
@@ -155,21 +148,6 @@ def create_run(
     if dependencies.growing:  # it may have stopped growing before it knew of this run
         send_deferred(run, warn)
     return run
-
-
-def _check_written_folders(run: Run, order: Order) -> None:
-    """Refuses a sweep on the login node, if its tasks would find a folder too large to mirror after their wait."""
-    code = order.code
-    if not (order.is_sweep and order.isolate and code and code.folder and code.project):
-        return
-    files = {path: (run.folder / copy).read_bytes() for path, copy in frozen_files(run.folder, code).items()}
-    writes = UnseenWrites(files, "\n".join(words_of(order, 0)), is_python(order), code.target)
-    for name in writes.folders():
-        folder = Path(order.folder, name)
-        is_mirrored = not name.startswith(".") and folder.is_dir() and folder == folder.resolve()
-        if is_mirrored and not is_within(str(folder), [*order.shared, str(run.folder.parent)]):
-            with suppress(OSError):
-                count_within_limit(str(folder), name)
 
 
 def add_tasks(run: Run, rows: SweepTable, warn: Warn) -> Run:

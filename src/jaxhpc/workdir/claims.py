@@ -11,8 +11,8 @@ import time
 
 WRITTEN = "written"
 """The task wrote it where it lies."""
-IN_PLACE = "in place"
-"""The same, but it was seen only afterwards."""
+OPENED = "opened"
+"""The task may write it, or only read it. Others may use it until it changes. The owner is then SEVERAL."""
 APPENDED = "appended"
 """Tasks have added to its end, which overwrites nothing. The owner is SEVERAL if more than one has."""
 PUBLISHED = "published"
@@ -25,10 +25,10 @@ SEVERAL = "several"
 
 
 class Claim:
-    def __init__(self, path: str, task: str, kind: str, kept_at: str = "") -> None:
+    def __init__(self, path: str, task: str, kind: str, detail: str = "") -> None:
         self.path, self.task, self.kind = path, task, kind
-        self.kept_at = kept_at
-        """Where in the task's folder a published path came from."""
+        self.detail = detail
+        """Where in the task's folder a published path came from, or the state of one when it was opened."""
 
 
 class Claims:
@@ -80,7 +80,7 @@ class Claims:
     def _write(self, claim: Claim, mode: str) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
         with open(self._file(claim.path), mode) as file:
-            file.write(os.fsencode("\0".join([claim.task, claim.kind, claim.kept_at])))
+            file.write(os.fsencode("\0".join([claim.task, claim.kind, claim.detail])))
 
     def original(self, path: str) -> str:
         """Says where the project's own file is kept, if a task's has replaced it. The run's other tasks read that."""

@@ -4,7 +4,8 @@ A link is transparent to a read, but not to a write, a deletion or a walk. Befor
 task a copy of its own. Where it cannot, and another task has written the same path, it stops the task. It also stops
 a task before it reads the checkpoint of another experiment.
 
-sitecustomize loads this file in every Python of a task. Like claims.py, it uses only the standard library.
+sitecustomize loads this file in every Python of a task, and preload.py extends it to other programs. Like claims.py,
+it uses only the standard library.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import os
 import sys
 from _thread import get_ident
 
-from .claims import APPENDED, CONTESTED, SEVERAL, WRITTEN, Claim, Claims, add_to_list
+from .claims import APPENDED, CONTESTED, OPENED, SEVERAL, WRITTEN, Claim, Claims, add_to_list, read_list
 from .lineage import Lineage, is_named_like_a_checkpoint
-from .patches import AuditHdf5, redirect_absolute_paths
+from .patches import AuditLibraries, redirect_absolute_paths
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # importing these would slow the start of every Python
@@ -31,6 +32,7 @@ EVENT_FILE = "tfevents"
 """TensorBoard reads the files that have this in their names."""
 MOST_WALKED = 100_000
 _WRITING = os.O_WRONLY | os.O_RDWR
+_OF_TOOLS = (".git", ".hg", ".dvc", ".venv", ".pixi")
 _WORDS_FOR_OUTPUTS = {"out", "output", "result", "checkpoint", "ckpt", "experiment"}
 
 
@@ -38,16 +40,15 @@ def link(target: str, name: str) -> None:
     os.symlink(LINK_MARK + target, name)
 
 
-def link_in_place_of(file: str, target: str) -> None:
-    draft = f"{file}.{os.getpid()}.link"
-    link(target, draft)
-    os.replace(draft, file)
-
-
 def signature(path: str) -> tuple[int, int]:
     """Returns a file's size and time, which show whether it has been written."""
     status = os.lstat(path)
     return status.st_size, status.st_mtime_ns
+
+
+def state_of(path: str) -> str:
+    """Returns a signature as text, which is empty if there is no such file."""
+    return str(signature(path)) if os.path.lexists(path) else ""
 
 
 def target_of(name: str, mark: str = LINK_MARK + "/") -> str | None:
@@ -117,8 +118,14 @@ class Guard:
     def _is_guarded(self, path: str) -> bool:
         """Says whether a path is the user's, and is not one that the tasks share on purpose."""
         settings = self._settings
-        is_free = is_within(path, settings["free"]) or "/__pycache__/" in path
+        is_free = is_within(path, settings["free"]) or "/__pycache__/" in path or self._is_a_tools(path)
         return not is_free and (is_within(path, settings["guarded"]) or self._is_named_like_an_output(path))
+
+    def _is_a_tools(self, path: str) -> bool:
+        """Says whether a path lies in a hidden folder whose tool lets many use it at once, such as .git or ~/.nv."""
+        hidden = [name for name in self._own_part(path).split("/")[:-1] if name.startswith(".")]
+        is_at_home = bool(hidden) and path.startswith(f"{self._settings['home']}/{hidden[0]}/")
+        return is_at_home or any(name in _OF_TOOLS or "cache" in name for name in hidden)
 
     def _is_named_like_an_output(self, path: str) -> bool:
         """Judges a path outside the project. Caches and downloads lie there too, and are meant to be shared."""
@@ -158,23 +165,18 @@ class Guard:
 
         SQLite's own locks keep writers apart, but only if they share the file. So it gets no copy.
         """
-        self._use_the_original(self._locate(path))
+        real = os.path.realpath(os.fsdecode(path))
+        if self._is_guarded(real) and real not in read_list(self._settings["databases"]):
+            add_to_list(self._settings["databases"], real)
         if self._settings["is_sweep"] and self._claims.exist():
             self._before_reading(self._locate(path))
-
-    def _use_the_original(self, path: str) -> None:
-        """Links to a file that the tasks use together, if the task was given a copy and has not changed it."""
-        if self._is_unchanged_copy(path):
-            link_in_place_of(path, path[len(self._root) :])
-
-    def _is_unchanged_copy(self, path: str) -> bool:
-        as_copied = self._settings["stand_ins"].get(path[len(self._root) :])
-        return bool(as_copied) and path.startswith(self._root) and signature(path) == as_copied
 
     def _before_reading(self, path: str) -> None:
         real = os.path.realpath(path)
         claim = self._claims.nearest(real) if self._is_guarded(real) else None
         if not claim or claim.task == self._task or claim.kind == CONTESTED or not os.path.exists(real):
+            return
+        if claim.kind == OPENED and claim.detail == state_of(claim.path):
             return
         original = self._claims.original(real)
         if target_of(path) and os.path.exists(original):
@@ -184,8 +186,6 @@ class Guard:
             self._stop("read", real, claim)
 
     def _before_resuming(self, real: str) -> None:
-        if self._is_unchanged_copy(real):
-            real = real[len(self._root) :]
         trusted_runs = self._settings["trusted_runs"]  # None stands for all
         is_checkpoint = self._is_guarded(real) and is_named_like_a_checkpoint(self._own_part(real))
         if trusted_runs is None or not (is_checkpoint and os.path.isfile(real)):
@@ -201,13 +201,13 @@ class Guard:
 
     def _before_writing(self, path: str, flags: int) -> None:
         appends = bool(flags & os.O_APPEND) and not flags & os.O_RDWR
-        if appends:
-            self._use_the_original(path)
         target, live = target_of(path), path[len(self._root) :]
+        if target and flags & os.O_EXCL:  # the call will fail
+            return
         if target and not is_within(os.path.realpath(target), self._settings["shared"]):
             is_projects = target == live
             if not is_projects or (self._settings["is_sweep"] and not appends):
-                self._copy_for_the_task(path, target, keep_content=not flags & os.O_TRUNC)
+                self._copy_for_the_task(path, target, flags)
                 return
         elif appends and self._is_new_in_a_project_folder(path):
             link(live, path)  # as by hand, the tasks' lines meet in one file
@@ -227,14 +227,28 @@ class Guard:
         is_ours = is_within(path, [self._root]) and folder in self._settings["output_folders"]
         return is_ours and not os.path.lexists(path) and not os.path.lexists(path[len(self._root) :])
 
-    def _copy_for_the_task(self, path: str, target: str, keep_content: bool) -> None:
-        if keep_content and os.path.isfile(target):
+    def _copy_for_the_task(self, path: str, target: str, flags: int) -> None:
+        """Puts a file of the task's own in the place of a link, before that is opened with these flags."""
+        if os.path.isfile(target) and not flags & os.O_TRUNC:
             import shutil
 
             self._before_reading(path)
-            os.replace(shutil.copy(path, f"{path}.{os.getpid()}.copy"), path)
-        elif not os.path.isdir(target):
+            draft = f"{path}.{os.getpid()}.copy"
+            try:
+                os.replace(shutil.copy2(path, draft), path)
+            except PermissionError:
+                raise
+            except OSError as error:  # the write would go through the link
+                if os.path.exists(draft):
+                    os.unlink(draft)
+                self._end_task(
+                    f"It needs a copy of {target} to write in, which could not be made: {error.strerror}. "
+                    f"{self._remedy(target)}"
+                )
+        elif os.path.isfile(target) or not os.path.exists(target):
             os.unlink(path)
+            if not flags & os.O_CREAT and os.path.exists(target):
+                os.close(os.open(path, os.O_CREAT, os.stat(target).st_mode & 0o777))
 
     def _claim(self, real: str, kind: str) -> None:
         exists = os.path.lexists(real)
@@ -248,6 +262,8 @@ class Guard:
                 return
             if claim.task != self._task:
                 self._stop("overwrite", real, claim)
+            if claim.kind == OPENED:
+                self._claims.replace(Claim(real, self._task, kind))
         if not exists:
             add_to_list(self._claims.list_of_new_files(self._task), real)
 
@@ -331,10 +347,16 @@ class Guard:
 
     def _stop(self, action: str, path: str, claim: Claim) -> NoReturn:
         writer = "other tasks" if claim.task == SEVERAL else f"task {claim.task}"
+        verb = "may write" if claim.kind == OPENED and claim.detail == state_of(claim.path) else "wrote"
         self._end_task(
-            f"It was stopped before it could {action} {path}, which {writer} of this run wrote. "
+            f"It was stopped before it could {action} {path}, which {writer} of this run {verb}. "
+            f"{self._remedy(claim.path)}"
+        )
+
+    def _remedy(self, path: str) -> str:
+        return (
             "Give each task a path of its own, such as a new folder or {output}. If the tasks are meant to "
-            f"use it together, add: --share {os.path.relpath(claim.path, self._settings['start'])}"
+            f"use it together, add: --share {os.path.relpath(path, self._settings['start'])}"
         )
 
     def _end_task(self, reason: str) -> NoReturn:
@@ -345,10 +367,15 @@ class Guard:
             os._exit(1)
 
 
+def read_settings(file: str) -> dict[str, Any]:
+    with open(file, "rb") as opened:
+        settings: dict[str, Any] = marshal.loads(opened.read())
+    return settings
+
+
 def install(settings_file: str) -> None:
-    with open(settings_file, "rb") as file:
-        settings = marshal.loads(file.read())
+    settings = read_settings(settings_file)
     if settings["redirected"]:
         redirect_absolute_paths(settings["root"], settings["redirected"])
-    sys.meta_path.insert(0, AuditHdf5())
+    sys.meta_path.insert(0, AuditLibraries())
     Guard(settings).install()

@@ -10,13 +10,13 @@ import os
 
 from .claims import add_to_list, read_list
 
-_MARKS, _FIRST_WORDS = ("ckpt", "checkpoint", "snapshot"), ("state", "model", "weights", "params")
+MARKS, FIRST_WORDS = ("ckpt", "checkpoint", "snapshot"), ("state", "model", "weights", "params")
 
 
 def is_named_like_a_checkpoint(path: str) -> bool:
     """Judges by the name and not by the suffix, since a .npy file is as often a cache that all runs may use."""
     path = path.lower()
-    return any(mark in path for mark in _MARKS) or os.path.basename(path).startswith(_FIRST_WORDS)
+    return any(mark in path for mark in MARKS) or os.path.basename(path).startswith(FIRST_WORDS)
 
 
 class Lineage:

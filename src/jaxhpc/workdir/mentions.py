@@ -5,13 +5,8 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from jaxhpc.model.project import DATA_FOLDER, OUTPUT_FOLDER
-from jaxhpc.workdir.unseen_writes import WRITTEN_IN_C
-
 _HOME_FOLDER = re.compile(rb"~/|\$\{?HOME\b|\bhome\(\)")
 _WORDS_APART = bytes(byte if byte > 127 or chr(byte).isalnum() else ord(" ") for byte in range(256))
-_STARTS_PROGRAMS = (b"os.system", b"os.popen", b"subprocess")
-_USED_TOGETHER = re.compile(r"^\.|\.(db|sqlite3?|lock)(-\w+)?$")
 _ABSOLUTE_PATH = re.compile(rb"""/(?<=[\s"'=]/)(?!dev/|proc/)[\w.-]+/[\w./+-]+""")
 _NAME_OF_AN_OUTPUT = re.compile(
     rb"""(?i)(?<![a-z])(out|outputs?|results?|ckpts?|checkpoints?|save|(out|work|log|model|run|exp)_?dir)(?![a-z])"""
@@ -20,9 +15,8 @@ _NAME_OF_AN_OUTPUT = re.compile(
 
 
 class Mentions:
-    def __init__(self, texts: Iterable[bytes], is_python: bool) -> None:
-        """Work that is not Python is a shell script, or some other program."""
-        self._text, self._is_python = b"\n".join(texts), is_python
+    def __init__(self, texts: Iterable[bytes]) -> None:
+        self._text = b"\n".join(texts)
 
     def may_name(self, folder: str) -> bool:
         """Says whether the work may use this folder's absolute path."""
@@ -45,17 +39,3 @@ class Mentions:
             if _NAME_OF_AN_OUTPUT.search(text[max(0, found.start() - 60) : found.start()]):
                 paths.append(os.path.realpath(os.fsdecode(found[0])))
         return paths
-
-    def may_overwrite_unseen(self, path: str) -> bool:
-        """Says whether a shell or a C library may overwrite a file. `path` is relative to the project."""
-        *folders, name = path.split("/")
-        stem = name.partition(".")[0]
-        if not (self._starts_programs or WRITTEN_IN_C.search(name)) or _USED_TOGETHER.search(name):
-            return False
-        if any(map(DATA_FOLDER.fullmatch, [*folders, stem])):
-            return False
-        return any(map(OUTPUT_FOLDER.fullmatch, folders)) or os.fsencode(stem) in self._text
-
-    @cached_property
-    def _starts_programs(self) -> bool:
-        return not self._is_python or any(word in self._text for word in _STARTS_PROGRAMS)

@@ -15,12 +15,10 @@ from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
 from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER, RESULT_FILE
 from jaxhpc.model.work import Code
-from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
+from jaxhpc.workdir.claims import APPENDED, CONTESTED, OPENED, PUBLISHED
 from jaxhpc.workdir.folders import Author, Layout, TaskFolders
-from jaxhpc.workdir.guard import is_environment, is_within, link, signature
+from jaxhpc.workdir.guard import is_environment, is_within, link, signature, state_of
 from jaxhpc.workdir.mentions import Mentions
-from jaxhpc.workdir.overwrites import LinkedFiles, StandIns, claim_for_overwriter
-from jaxhpc.workdir.unseen_writes import MOST_IN_WRITTEN_FOLDERS, UnseenWrites, count_within_limit
 
 # Each link costs every task a little, and a round trip on a network disk.
 _MOST_IN_A_SMALL_FOLDER, _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS = 64, 200, 2000
@@ -45,7 +43,6 @@ class Plan(Struct, frozen=True):
     """The tasks whose new files this one finds. Of two, the later wins."""
     earlier_runs: Sequence[Path] = ()
     arguments: str = ""
-    is_python: bool = True
     hidden: Sequence[str] = ()
     resumes: bool = False
     """It may read the checkpoints of any experiment."""
@@ -111,12 +108,9 @@ class Mirror:
         """The real folders, each with the time of its original when that was last listed."""
         self._copies: dict[str, tuple[int, int]] = {}
         self._linked: list[str] = []
-        self.linked_files = LinkedFiles()
         self._users_links: list[str] = []
         self._small_room, self._output_room = _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS
-        self._written_room = MOST_IN_WRITTEN_FOLDERS
-        self._stand_ins = StandIns()
-        self._frozen_texts: dict[str, bytes] = {}
+        self._frozen_texts: list[bytes] = []
         self._beside_the_runs: set[str] = set()
         self._room_beside_the_runs = _MOST_IN_SMALL_FOLDERS
         self.changed: list[str] = []
@@ -147,10 +141,7 @@ class Mirror:
         self._add_earlier_files(frozen)
         for path, copy in frozen.items():
             self._add_frozen_file(path, f"{self._folders.run}/{copy}")
-        self._mentions = Mentions([*self._frozen_texts.values(), os.fsencode(plan.arguments)], plan.is_python)
-        self._unseen_writes = UnseenWrites(
-            self._frozen_texts, plan.arguments, plan.is_python, plan.code.target
-        )
+        self._mentions = Mentions([*self._frozen_texts, os.fsencode(plan.arguments)])
         self._placed.add(f"{plan.start}/{RESULT_FILE}")  # through a link, the task's result would be lost
         self._add_runs()
         self._link_above_the_project()
@@ -161,7 +152,7 @@ class Mirror:
             is_sweep=plan.is_sweep,
             folders=list(self._real),
             output_folders=[folder for folder in self._real if self._holds_outputs(folder)],
-            copies=self._copies | self._stand_ins.signatures,
+            copies=self._copies,
             frozen=frozen,
             linked=self._linked,
             author=plan.author,
@@ -176,7 +167,6 @@ class Mirror:
         """
         self._folders, self._root, self._claims = folders, folders.root, folders.claims
         self._link_the_project(is_first=False)
-        self._stand_ins.link_those_edited(folders)
 
     def _holds_outputs(self, folder: str) -> bool:
         plan = self._plan
@@ -209,7 +199,7 @@ class Mirror:
             file.write(content)
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # so that any write shows
         self._copies[path] = (len(content), status.st_mtime_ns)
-        self._frozen_texts[path] = content
+        self._frozen_texts.append(content)
         with suppress(OSError), open(path, "rb") as file:
             if file.read(len(content) + 1) == content:
                 return
@@ -239,7 +229,7 @@ class Mirror:
                 return
             if os.path.getsize(source) > _LARGEST_COPIED_INPUT:
                 link(source, self._root + path)
-            else:  # no guard sees a shell overwrite it
+            else:  # which is safe even from a program that the guard cannot see
                 self._copies[path] = signature(shutil.copy2(source, self._root + path))
 
     def _time_of(self, path: str, frozen: Mapping[str, str]) -> float:
@@ -333,7 +323,7 @@ class Mirror:
                 is_folder = entry.is_dir(follow_symlinks=False)
                 inner = []
                 if source and is_first and is_folder and self._plan.is_sweep:
-                    inner = self._folders_of_its_own(entry) or self._if_written_unseen(entry)
+                    inner = self._folders_of_its_own(entry)
                 for path in inner:
                     if not has_claims or (self._source_of(path) and os.path.dirname(path) in self._real):
                         self._make_real(path)
@@ -342,43 +332,20 @@ class Mirror:
                 if not inner and (source or entry.is_file()):
                     self._linked.append(entry.path)
                 if source and not inner:
-                    self._add_link_or_copy(entry, source, may_copy=is_first)
+                    self._link_entry(entry, source)
 
-    def _add_link_or_copy(self, entry: os.DirEntry[str], source: str, may_copy: bool) -> None:
-        """Links to an entry of the project. A file that the tasks of a sweep might all overwrite is copied."""
-        plan, is_at_risk = self._plan, self._is_at_risk(entry)
-        if is_at_risk and claim_for_overwriter(entry, self._folders, plan.code.frozen_at):
-            return
-        if is_at_risk and may_copy:
-            is_certain = self._unseen_writes.hit(self._as_named(entry))
-            if self._stand_ins.add(entry.path, source, self._root, is_certain):
-                return
+    def _link_entry(self, entry: os.DirEntry[str], source: str) -> None:
         if entry.is_symlink():
             self._users_links.append(entry.path)
         with suppress(FileExistsError, FileNotFoundError):  # the work has been quicker
             link(source, self._root + entry.path)
-            if plan.is_sweep:
-                self.linked_files.add(entry, self._root + entry.path, is_at_risk)
-
-    def _is_at_risk(self, entry: os.DirEntry[str]) -> bool:
-        """Says whether several tasks may overwrite a file where the guard does not see it."""
-        plan, writes, name = self._plan, self._unseen_writes, self._as_named(entry)
-        if not (plan.is_sweep and entry.is_file(follow_symlinks=False)):
-            return False
-        if writes.may_append_to(name):
-            return writes.hit(name)
-        return writes.may_hit(name) or self._mentions.may_overwrite_unseen(
-            entry.path[len(plan.project) + 1 :]
-        )
-
-    def _as_named(self, entry: os.DirEntry[str]) -> str:
-        """Returns a path as the work would name it: from its starting folder, or else from the project's top."""
-        return entry.path.removeprefix(f"{self._plan.start}/").removeprefix(f"{self._plan.project}/")
 
     def _source_of(self, path: str) -> str | None:
         """Says what a link for this path should lead to. What another task has written is not shown."""
         claim = self._claims.on(path)
         if not claim or claim.task == str(self._folders.task) or claim.kind in (APPENDED, CONTESTED):
+            return path
+        if claim.kind == OPENED and claim.detail == state_of(path):
             return path
         original = self._claims.original(path)
         return original if os.path.exists(original) else None
@@ -405,14 +372,6 @@ class Mirror:
             self._small_room -= count
         return folders
 
-    def _if_written_unseen(self, entry: os.DirEntry[str]) -> list[str]:
-        """Lists a folder of any size or name, if a shell or a C library writes in it. Only its top is then mirrored."""
-        name = self._as_named(entry)
-        if not self._unseen_writes.reach_into(name) or is_environment(entry.path):
-            return []
-        self._written_room -= count_within_limit(entry.path, name, self._written_room)
-        return [entry.path]
-
     def _has_data(self, folder: str) -> bool:
         names = (name for name in os.listdir(folder) if name[0] != "." and not name.endswith(".md"))
         return any(self._source_of(f"{folder}/{name}") for name in names)
@@ -428,18 +387,19 @@ class Mirror:
             "task": str(self._folders.task),
             "output": str(self._folders.output),
             "start": plan.start,
+            "home": os.path.realpath(os.path.expanduser("~")),
             "is_sweep": plan.is_sweep,
             "claims": self._claims.folder,
             "lineage": self._folders.lineage_arguments(plan.author),
             "trusted_runs": None if plan.resumes else [run.name for run in plan.earlier_runs],
             "guarded": [plan.project, plan.start, *behind_links, *elsewhere],
-            "stand_ins": self._stand_ins.signatures,
             "shared": shared,
             "free": [*shared, *map(os.path.realpath, [str(self._folders.run), plan.runs, *plan.unguarded])],
             "output_folders": layout.output_folders,
             "redirected": list(layout.frozen) if is_redirected else [],
             "scratch": str(work),
             "expanded": str(work / "expanded"),
+            "databases": str(work / "databases"),
             "stopped": str(work / "stopped"),
         }
         (work / "guard").write_bytes(marshal.dumps(settings, 2))  # JSON would slow the start of every Python

@@ -15,7 +15,7 @@ from jaxhpc._util.locks import in_turn
 from jaxhpc.model.project import LOCK_FILES, MANIFESTS, RESULT_FILE
 from jaxhpc.workdir.claims import CONTESTED, MERGED, PUBLISHED, Claim, Claims, add_to_list, read_list
 from jaxhpc.workdir.folders import Layout, TaskFolders, Written
-from jaxhpc.workdir.guard import EVENT_FILE, SHOWN_MARK, is_within, target_of
+from jaxhpc.workdir.guard import EVENT_FILE, SHOWN_MARK, is_within, signature, target_of
 from jaxhpc.workdir.lineage import Lineage
 
 _NOT_OUTPUTS = ("__pycache__", ".venv", ".pixi", ".ipynb_checkpoints")
@@ -53,7 +53,11 @@ def _is_new(entry: os.DirEntry[str], path: str, layout: Layout) -> bool:
     if entry.name in _NOT_OUTPUTS or (entry.is_symlink() and target_of(entry.path)):
         return False
     status = entry.stat(follow_symlinks=False)
-    return layout.copies.get(path) != (status.st_size, status.st_mtime_ns)
+    as_given = layout.copies.get(path)
+    if not as_given and path in layout.linked:  # the guard may have copied a file that was then only read
+        with suppress(OSError):
+            as_given = signature(os.path.realpath(path))
+    return as_given != (status.st_size, status.st_mtime_ns)
 
 
 def _new_paths(folders: TaskFolders, layout: Layout, real: set[str]) -> Iterator[str]:
@@ -285,7 +289,7 @@ def _keep_original(claims: Claims, path: str, target: str) -> None:
 def _withdraw(folders: TaskFolders, claim: Claim) -> None:
     """Gives a published path back to its task. Left in the project, it would pass for the result of them all."""
     claims, target = folders.claims, os.path.realpath(claim.path)
-    _move(target, TaskFolders(folders.run, int(claim.task)).output / claim.kept_at)
+    _move(target, TaskFolders(folders.run, int(claim.task)).output / claim.detail)
     if os.path.exists(claims.original(claim.path)):
         shutil.copy2(claims.original(claim.path), target)
     claims.replace(Claim(claim.path, claim.task, CONTESTED))

@@ -60,13 +60,13 @@ def redirect_absolute_paths(root: str, frozen: Sequence[str]) -> None:
     sys.path_hooks.insert(0, find_in_copy)
 
 
-class AuditHdf5:
-    """Makes h5py raise the audit event of `open`. HDF5 opens its files in C, and Keras and xarray save with it."""
+class AuditLibraries:
+    """Makes two libraries raise the audit event of `open`, since their own calls do not show what they do."""
 
     _is_finding = False
 
     def find_spec(self, name: str, *_: object) -> Any:
-        if name != "h5py" or self._is_finding:
+        if name not in _PATCHES or self._is_finding:
             return None
         from importlib.util import find_spec
 
@@ -80,16 +80,17 @@ class AuditHdf5:
 
             def run_and_patch(module: Any) -> None:
                 run_module(module)
-                _audit_opening(module.File)
+                _PATCHES[name](module)
 
             spec.loader.exec_module = run_and_patch
         return spec
 
 
-def _audit_opening(file_class: Any) -> None:
+def _audit_h5py(h5py: Any) -> None:
+    """Tells a resume from a new save. HDF5 begins both by opening the old file for update."""
     from functools import wraps
 
-    open_file = file_class.__init__
+    open_file = h5py.File.__init__
 
     @wraps(open_file)
     def open_audited(self: Any, name: Any, mode: str = "r", *arguments: Any, **options: Any) -> None:
@@ -98,4 +99,21 @@ def _audit_opening(file_class: Any) -> None:
             sys.audit("open", os.fspath(name), mode, flags)
         open_file(self, name, mode, *arguments, **options)
 
-    file_class.__init__ = open_audited
+    h5py.File.__init__ = open_audited
+
+
+def _audit_safetensors(safetensors: Any) -> None:
+    """Shows a save. It renames its draft by a system call of its own, which preload.c cannot see."""
+    from functools import wraps
+
+    save = safetensors.serialize_file
+
+    @wraps(save)
+    def save_audited(tensor_dict: Any, filename: Any, *arguments: Any, **options: Any) -> Any:
+        sys.audit("open", os.fspath(filename), "w", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        return save(tensor_dict, filename, *arguments, **options)
+
+    safetensors.serialize_file = save_audited
+
+
+_PATCHES = {"h5py": _audit_h5py, "safetensors": _audit_safetensors}
