@@ -28,6 +28,9 @@ TARGETS = {
         "with a working folder of 30 entries / with none": 1.2,
         "the same in a sweep": 1.2,
         "links left behind / entries": 0,
+        "what the guard adds to opening a file for a read / 1 ms": 0.05,
+        "what the guard adds to opening a file for a checked read / 1 ms": 1,
+        "what the guard adds to opening a file for a write / 1 ms": 1,
         "bytes of code that a second submit stores / the first": 0,
     },
     "jobs": {

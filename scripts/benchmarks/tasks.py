@@ -11,6 +11,18 @@ from pathlib import Path
 from benchmarks import Figures, run
 
 _ROUNDS = 30
+_OPENS = """\
+import json, os, sys, time
+def seconds(paths, mode):
+    began = time.perf_counter()
+    for path in paths:
+        open(path, mode).close()
+    return (time.perf_counter() - began) / len(paths)
+data = [f"data/{number}" for number in range(2000)]
+result = {"read": seconds(data, "rb"), "write": seconds([f"new-{number}" for number in range(2000)], "wb")}
+open("data/log", "a").close()
+json.dump(result | {"checked": seconds(data, "rb")}, open("result.json", "w"))
+"""
 
 
 def _submit(*options: str) -> Path:
@@ -59,6 +71,19 @@ def _bytes_of_code() -> int:
     return sum({status.st_ino: status.st_size for status in files}.values())
 
 
+def _cost_of_guard() -> Figures:
+    """Once a task has written among the data, each read of a file as new as these is checked. That is the worst case."""
+    Path("data").mkdir()
+    for number in range(2000):
+        Path(f"data/{number}").touch()
+    Path("empty.py").write_text(_OPENS)
+    in_task = json.loads((_submit("--sweep=i=0,1", "--max-running=1") / "tasks/0/result.json").read_text())
+    run(sys.executable, "empty.py")
+    by_hand = json.loads(Path("result.json").read_text())
+    for key, name in [("read", "a read"), ("checked", "a checked read"), ("write", "a write")]:
+        yield f"what the guard adds to opening a file for {name} / 1 ms", in_task[key] - by_hand[key], 0.001
+
+
 def measure() -> Figures:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         Path("small").mkdir()
@@ -78,6 +103,9 @@ def measure() -> Figures:
                 len(run("find", "runs", "-type", "l").split()),
                 len(list(Path().iterdir())),
             )
+        Path("opens").mkdir()
+        with chdir("opens"):
+            yield from _cost_of_guard()
         Path("large").mkdir()
         with chdir("large"):
             for number in range(1000):

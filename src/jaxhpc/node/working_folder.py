@@ -99,9 +99,7 @@ class WorkingFolder:
         library = find_library()
         if not library:
             return [_NO_LIBRARY] if self._order.is_sweep or not self._is_python else []
-        first_order = self._run.order_file(1)
-        began = first_order.stat().st_mtime - _CLOCKS_MAY_DIFFER_BY if first_order.exists() else 0
-        self._preload = Preload(str(self._folders.work / "guard"), library, max(began, 0))
+        self._preload = Preload(str(self._folders.work / "guard"), library)
         return []
 
     def _in_turn(self) -> AbstractContextManager[None]:
@@ -127,6 +125,7 @@ class WorkingFolder:
             start=order.folder,
             runs=os.path.realpath(runs_folder(order.folder)),
             is_sweep=order.is_sweep and order.isolate,
+            run_began=self._folders.first_start_of_run() - _CLOCKS_MAY_DIFFER_BY if order.is_sweep else 0,
             shared=order.shared,
             unguarded=[work.fixed_folder] if isinstance(work, Function) else [],
             earlier=earlier,

@@ -95,6 +95,13 @@ class TaskFolders:
     def claims(self) -> Claims:
         return Claims(str(self.run / "claims"))
 
+    def first_start_of_run(self) -> float:
+        """Returns when any task of the run first asked this, by the disk's own clock."""
+        mark = self.run / ".first-start"
+        with suppress(FileExistsError):
+            mark.touch(exist_ok=False)
+        return mark.stat().st_mtime
+
     def lineage_arguments(self, author: Author) -> tuple[str, str, str]:
         """Returns the arguments of the task's Lineage. They are plain, so that the guard can be given them."""
         file = self.run.parent / f".checkpoints-{os.getuid()}" / author.program

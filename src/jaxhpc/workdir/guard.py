@@ -51,6 +51,22 @@ def state_of(path: str) -> str:
     return str(signature(path)) if os.path.lexists(path) else ""
 
 
+def real_path(path: str) -> str:
+    """Does what os.path.realpath does, but has the kernel do it. A path in a mirror has many parts."""
+    try:
+        opened = os.open(path, os.O_PATH)
+    except AttributeError:  # not Linux
+        return os.path.realpath(path)
+    except OSError:
+        folder, name = os.path.split(path)
+        is_new = folder and name not in ("", ".", "..") and not os.path.islink(path)
+        return os.path.join(real_path(folder), name) if is_new else os.path.realpath(path)
+    try:
+        return os.readlink(f"/proc/self/fd/{opened}")
+    finally:
+        os.close(opened)
+
+
 def target_of(name: str, mark: str = LINK_MARK + "/") -> str | None:
     """Returns where one of our links leads, or None for anything else."""
     try:
@@ -113,7 +129,7 @@ class Guard:
     def _locate(self, path: Any) -> str:
         """Returns an absolute path with no link in it, but for its last name."""
         folder, name = os.path.split(os.fsdecode(path).rstrip("/"))
-        return os.path.normpath(os.path.join(os.path.realpath(folder or "."), name))
+        return os.path.normpath(os.path.join(real_path(folder or "."), name))
 
     def _is_guarded(self, path: str) -> bool:
         """Says whether a path is the user's, and is not one that the tasks share on purpose."""
@@ -146,12 +162,16 @@ class Guard:
             return
         is_read = not flags & (os.O_WRONLY | os.O_TRUNC)
         if is_read and is_named_like_a_checkpoint(os.fsdecode(path)) and self._may_be_guarded(path):
-            self._before_resuming(os.path.realpath(os.fsdecode(path)))
+            self._before_resuming(real_path(os.fsdecode(path)))
         if flags & _WRITING:
             self._stop_showing(path)
             self._before_writing(self._locate(path), flags)
-        elif self._settings["is_sweep"] and self._may_be_guarded(path) and self._claims.exist():
+        elif self._settings["is_sweep"] and self._may_be_guarded(path) and self._may_be_another_tasks(path):
             self._before_reading(self._locate(path))
+
+    def _may_be_another_tasks(self, path: Any) -> bool:
+        """Says whether a file needs a look at the claims. Data does not, since it is older than the run."""
+        return self._claims.exist() and os.stat(path).st_ctime >= self._settings["run_began"]
 
     def _may_be_guarded(self, path: Any) -> bool:
         """Says whether a path may need guarding. It is quick, since every import opens a file."""
@@ -165,14 +185,14 @@ class Guard:
 
         SQLite's own locks keep writers apart, but only if they share the file. So it gets no copy.
         """
-        real = os.path.realpath(os.fsdecode(path))
+        real = real_path(os.fsdecode(path))
         if self._is_guarded(real) and real not in read_list(self._settings["databases"]):
             add_to_list(self._settings["databases"], real)
         if self._settings["is_sweep"] and self._claims.exist():
             self._before_reading(self._locate(path))
 
     def _before_reading(self, path: str) -> None:
-        real = os.path.realpath(path)
+        real = real_path(path)
         claim = self._claims.nearest(real) if self._is_guarded(real) else None
         if not claim or claim.task == self._task or claim.kind == CONTESTED or not os.path.exists(real):
             return
@@ -204,18 +224,16 @@ class Guard:
         target, live = target_of(path), path[len(self._root) :]
         if target and flags & os.O_EXCL:  # the call will fail
             return
-        if target and not is_within(os.path.realpath(target), self._settings["shared"]):
+        if target and not is_within(real_path(target), self._settings["shared"]):
             is_projects = target == live
             if not is_projects or (self._settings["is_sweep"] and not appends):
                 self._copy_for_the_task(path, target, flags)
                 return
         elif appends and self._is_new_in_a_project_folder(path):
             link(live, path)  # as by hand, the tasks' lines meet in one file
-        real = os.path.realpath(path)
+        real = real_path(path)
         is_new_event_file = EVENT_FILE in os.path.basename(real) and not os.path.exists(real)
-        if is_new_event_file and not is_within(
-            real, [os.path.realpath(os.path.dirname(self._claims.folder))]
-        ):
+        if is_new_event_file and not is_within(real, [real_path(os.path.dirname(self._claims.folder))]):
             add_to_list(self._claims.list_of_event_files(self._task), real)
         if self._is_guarded(real):
             self._claim(real, APPENDED if appends else WRITTEN)
@@ -314,7 +332,7 @@ class Guard:
 
     def _on_walk(self, top: Any) -> None:
         """Makes real folders of the linked ones below `top`, since os.walk and rglob pass over a link."""
-        start, room = os.path.realpath(os.fsdecode(top)), MOST_WALKED
+        start, room = real_path(os.fsdecode(top)), MOST_WALKED
         left = [start] if is_within(start, [self._root]) else []
         while left:
             for entry in list(os.scandir(left.pop())):

@@ -36,6 +36,8 @@ class Plan(Struct, frozen=True):
     runs: str
     """The folder of runs."""
     is_sweep: bool = False
+    run_began: float = 0
+    """No task of the run has written a file that is older."""
     shared: Sequence[str] = ()
     unguarded: Sequence[str] = ()
     """Folders that jaxhpc itself writes from inside the work."""
@@ -389,6 +391,7 @@ class Mirror:
             "start": plan.start,
             "home": os.path.realpath(os.path.expanduser("~")),
             "is_sweep": plan.is_sweep,
+            "run_began": int(plan.run_began),
             "claims": self._claims.folder,
             "lineage": self._folders.lineage_arguments(plan.author),
             "trusted_runs": None if plan.resumes else [run.name for run in plan.earlier_runs],

@@ -76,7 +76,7 @@ __attribute__((constructor)) static void start(void) {
     checkpoint_words = strsep(&rest, " ");
     claims_folder = rest;
     if (!claims_folder || strlen(name) > 100) return;
-    while (*digits) run_began = 10 * run_began + *digits++ - '0'; /* strtol has another name in each glibc */
+    while (*digits >= '0') run_began = 10 * run_began + *digits++ - '0'; /* a new glibc renames strtol */
     socket_name = name;
 }
 

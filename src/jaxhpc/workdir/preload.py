@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from jaxhpc._util.environment import PRELOAD
 from jaxhpc.workdir.claims import OPENED, SEVERAL, Claim, add_to_list, read_list
-from jaxhpc.workdir.guard import Guard, read_settings, state_of, target_of
+from jaxhpc.workdir.guard import Guard, read_settings, real_path, state_of, target_of
 from jaxhpc.workdir.lineage import FIRST_WORDS, MARKS, is_named_like_a_checkpoint
 
 # As in preload.c.
@@ -75,12 +75,12 @@ class NativeGuard(Guard):
                     self._before_any_use(path)
 
     def _is_of_a_database(self, path: str) -> bool:
-        database = _BESIDE_A_DATABASE.sub("", os.path.realpath(path))
+        database = _BESIDE_A_DATABASE.sub("", real_path(path))
         return bool(_DATABASE.search(database)) or database in read_list(self._settings["databases"])
 
     def _before_any_use(self, path: str) -> None:
         """Lets tasks use one file while none of them changes it. A linked one is copied, if that costs little."""
-        real, target = os.path.realpath(path), target_of(path)
+        real, target = real_path(path), target_of(path)
         exists = os.path.exists(real)
         if not (exists and _starts_with(real, _HDF5)):  # HDF5 also opens a file in this way to replace it
             self._on_open(path, None, os.O_RDONLY)
@@ -164,9 +164,9 @@ def find_library() -> str | None:
 class Preload:
     """Answers the library's questions for one rank of a task."""
 
-    def __init__(self, settings_file: str, library: str, run_began: float) -> None:
+    def __init__(self, settings_file: str, library: str) -> None:
         self._settings = read_settings(settings_file)
-        self._guard, self._library, self._run_began = NativeGuard(self._settings), library, run_began
+        self._guard, self._library = NativeGuard(self._settings), library
         self._name = f"jaxhpc-{os.urandom(12).hex()}"
 
     @property
@@ -208,7 +208,7 @@ class Preload:
         # AddressSanitizer would refuse to start after another library.
         for_sanitizer = ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")]
         return {
-            PRELOAD: " ".join([self._name, library, f"{self._run_began:.0f}", ",".join(words), claims]),
+            PRELOAD: " ".join([self._name, library, str(settings["run_began"]), ",".join(words), claims]),
             "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), library])),
             "ASAN_OPTIONS": ":".join(filter(None, for_sanitizer)),
         }
