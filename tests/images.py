@@ -45,7 +45,7 @@ def build_image(path):
             tar.add(ROOT / "tutorials", f"{home}/jaxhpc/shipped/tutorials")
         for folder in ("/dev", "/etc", "/proc", "/sys", "/tmp", "/var/tmp"):
             tar.add(folder, recursive=False)
-        programs, compiled = ["/bin/sh", "/usr/bin/env"], packages.glob("*/**/*.so")
+        programs, compiled = ["/bin/sh", "/usr/bin/env"], packages.glob("**/*.so")
         libraries = run("ldd", *programs, sys.executable, *compiled, status=None).stdout
         for file in {*programs, *re.findall(r"(?<=\s)/(?:usr/)?lib\S+", libraries)}:
             tar.add(file)

@@ -50,8 +50,10 @@ def test_the_checks_run_on_one_gpu_with_only_jax_and_pytest(which):
 @pytest.mark.timeout(1200)
 def test_the_packed_wheels_are_small_and_enough():
     make_bare_environment()
-    for folder in ("scripts", "src", "tutorials"):
+    for folder in ("docs", "jobs", "scripts", "src", "tutorials"):
         shutil.copytree(ROOT / folder, folder)
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, file)
     run("uv", "venv", "--quiet", "--seed", "--python", sys.executable, "with-pip")
     run("with-pip/bin/python", "scripts/check_gpu.py", "--pack", "{}.{}".format(*sys.version_info))
     assert sum(wheel.stat().st_size for wheel in Path(".wheels").iterdir()) < 56 * 2**20

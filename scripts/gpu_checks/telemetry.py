@@ -13,7 +13,7 @@ _PROGRAM = Path(__file__).with_name("programs") / "wasteful.py"
 
 
 def check(fault: str) -> Outcome:
-    needs("msgspec", "pathspec", "psutil", "pynvml", "rich", "typer")
+    needs("msgspec", "pathspec", "psutil", "pynvml", "rich", "typer", "_jaxhpc_preload")
     gpus = min(GPUS, 2) if fault == "none" else 1
     command = [sys.executable, "-m", "jaxhpc", "submit", str(_PROGRAM), "--site=local", f"--gpus={gpus}"]
     command += [

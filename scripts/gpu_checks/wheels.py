@@ -18,6 +18,7 @@ _WANTED = (
     "cloudpickle", "etils[epath]", "flatbuffers", "msgspec", "nvidia-ml-py", "optax", "orbax-checkpoint",
     "pathspec", "psutil", "rich", "threadpoolctl", "typer", "xxhash",
 )  # fmt: skip
+_LIBRARY = "_jaxhpc_preload.so"
 _COME_WITH_JAX = ("jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "scipy")
 
 
@@ -40,12 +41,22 @@ def pack(python: str) -> None:
         for wheel in Path(folder).iterdir():
             if _package_in(wheel) not in _COME_WITH_JAX:
                 shutil.move(wheel, FOLDER)
+        _pack_library(pip, folder)
     size = sum(wheel.stat().st_size for wheel in FOLDER.iterdir())
     print(f"Packed {size / 2**20:.0f} MiB for Python {python} in {FOLDER}. Copy it with the source tree.")
 
 
+def _pack_library(pip: list[str], folder: str) -> None:
+    """Adds the library that every task loads, which a source tree lacks."""
+    subprocess.run([*pip, "wheel", "--quiet", "--no-deps", f"--wheel-dir={folder}", ROOT], check=True)
+    with zipfile.ZipFile(next(Path(folder).glob("jaxhpc-*.whl"))) as archive:
+        archive.extractall(FOLDER, [name for name in archive.namelist() if name == _LIBRARY])
+
+
 def unpack(folder: Path) -> None:
     """Unpacks the packed wheels. A package that is installed is left out, since it suits the installed JAX."""
+    for library in FOLDER.glob(_LIBRARY):
+        shutil.copy(library, folder)
     for wheel in FOLDER.glob("*.whl"):
         if any(metadata.distributions(name=_package_in(wheel))):
             continue

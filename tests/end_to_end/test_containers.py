@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
-from support import AWKWARD, eventually, finished, jaxhpc, logs, run, status, submit, write, written
+from support import AWKWARD, crowd, eventually, finished, jaxhpc, logs, run, status, submit, write, written
+
+from jaxhpc.workdir.preload import find_library
 
 pytestmark = pytest.mark.cluster
 on_both = pytest.mark.parametrize("site", ["htcondor-apptainer", "slurm-apptainer"], indirect=True)
@@ -97,3 +99,17 @@ def test_a_task_that_cannot_tell_which_it_is_fails_and_a_bad_image_is_refused(si
         ("--site=other.toml", "has no `python9`"),
     ]:
         assert words in jaxhpc("submit", "s.py", options, status=2).stderr
+
+
+@pytest.mark.parametrize("site", ["slurm-apptainer"], indirect=True)
+@pytest.mark.parametrize("started_by", ["jaxhpc", "the script"])
+def test_a_shell_is_guarded_inside(site, image, started_by):
+    crowd("store")
+    command = ["sh", "-c", "printf {x} > store/state"]
+    own = ["apptainer", "exec", f"--bind={Path.cwd()},{Path(find_library()).parent}", image]
+    words = ["--image", image, "--", *command] if started_by == "jaxhpc" else ["--", *own, *command]
+    if started_by == "the script":
+        del os.environ["APPTAINER_NO_MOUNT"]
+    first, second = finished(submit("--sweep=x=1,5", "--max-running=1", *words), 1)
+    assert first["state"] == "completed" and "--share store/state" in second["reason"]
+    assert Path("store/state").read_text() == "1"

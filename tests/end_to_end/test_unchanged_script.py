@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import eventually, finished, jaxhpc, links_in, logs, run, script, submit, write
+from support import crowd, eventually, finished, jaxhpc, links_in, logs, run, script, submit, write
 
 pytestmark = pytest.mark.cluster
 
@@ -95,3 +95,17 @@ def test_a_sweep_gets_the_submitters_variables_and_each_file_lands_where_it_shou
     for path in ["model.pkl", "outputs/same"]:
         assert [Path(task["folder"], path).read_text() for task in tasks] == ["a", "b"]
     assert sorted(os.listdir("outputs")) == ["a", "b"] and not links_in("runs")  # noqa: PTH208
+
+
+@pytest.mark.parametrize("site", ["htcondor", "slurm"], indirect=True)
+@pytest.mark.every_site
+def test_a_shell_gets_its_own_file_or_stops_before_it_overwrites_anothers(site):
+    crowd("store")
+    write("state", "0")
+    code = 'put() { printf "$1" > "$2"; }; cat state > result.json; put "$2" state; put "$2" store/state'
+    tasks = finished(submit(write("s.sh", code), "--sweep=x=1,5"), 1)
+    completed, failed = sorted(tasks, key=lambda task: task["state"])
+    assert Path("store/state").read_text() == completed["parameters"]["x"] and completed["result"] == 0
+    assert (
+        "--share store/state" in failed["reason"] and Path(failed["folder"], "result.json").read_text() == "0"
+    )

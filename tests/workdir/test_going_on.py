@@ -88,6 +88,15 @@ def test_what_one_task_of_a_sweep_put_in_the_project_is_that_tasks():
     finished(submit("s.py", "--share=outputs/model-5.pkl"))
 
 
+def test_a_checkpoint_that_is_saved_at_every_step_is_noted_once():
+    Path("outputs").mkdir()
+    finished(
+        submit(script("s.py", "for step in range(100): Path('outputs/state.pkl').write_text(str(step))"))
+    )
+    (noted,) = Path("runs").glob(".checkpoints-*/*")
+    assert noted.read_bytes().count(b"state.pkl") == 1
+
+
 def test_a_cache_in_the_project_is_for_every_experiment():
     old = trained("outputs/tokens.pkl", "--set=rate=1")
     assert "stopped" not in jaxhpc("rerun", old, "--set=rate=5").stderr

@@ -111,7 +111,7 @@ def test_tasks_share_an_input_that_they_could_write_and_keep_no_copy_of_it(saver
 def test_a_static_program_is_guarded_by_its_arguments(savers, is_the_command):
     crowd("store")
     words = [f"{savers}/static", "fopen", "{x}", "store/state"]
-    command = words if is_the_command else ["sh", "-c", " ".join(words)]
+    command = words if is_the_command else ["sh", "-c", "echo >> store/log; " + " ".join(words)]
     assert_second_is_stopped(submit(*IN_TURN, "--", *command))
     assert Path("store/state").read_text() == "1"
     write("small", "0")

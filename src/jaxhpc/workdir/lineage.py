@@ -10,6 +10,7 @@ import os
 
 from .claims import add_to_list, read_list
 
+_LONGEST_ENTRY = 8192
 MARKS, FIRST_WORDS = ("ckpt", "checkpoint", "snapshot"), ("state", "model", "weights", "params")
 
 
@@ -27,7 +28,17 @@ class Lineage:
 
     def add(self, path: str) -> None:
         """Notes that this task has written a file or a folder."""
-        add_to_list(self._file, "/".join([self._experiment, self._run, path]))
+        entry = "/".join([self._experiment, self._run, path])
+        if self._last_entry() != entry:  # a script may save at every step, and two guards see each save
+            add_to_list(self._file, entry)
+
+    def _last_entry(self) -> str:
+        try:
+            with open(self._file, "rb") as file:
+                file.seek(max(0, os.fstat(file.fileno()).st_size - _LONGEST_ENTRY))
+                return os.fsdecode(file.read()[:-1].rpartition(b"\0")[2])
+        except FileNotFoundError:
+            return ""
 
     def other_author(self, path: str, trusted_runs: list[str]) -> str | None:
         """Names the run that wrote a file with other arguments or code, unless that run is trusted."""

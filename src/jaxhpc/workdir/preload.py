@@ -9,6 +9,7 @@ import re
 import shutil
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -82,7 +83,7 @@ class NativeGuard(Guard):
         """Lets tasks use one file while none of them changes it. A linked one is copied, if that costs little."""
         real, target = real_path(path), target_of(path)
         exists = os.path.exists(real)
-        if not (exists and _starts_with(real, _HDF5)):  # HDF5 also opens a file in this way to replace it
+        if exists and not _starts_with(real, _HDF5):  # HDF5 also opens a file in this way to replace it
             self._on_open(path, None, os.O_RDONLY)
         if exists and not os.access(real, os.W_OK):
             return
@@ -233,7 +234,10 @@ class Preload:
             return
         line.settimeout(_SECONDS_FOR_A_QUESTION)
         question = line.recv(_LONGEST_QUESTION)
-        # The call itself will meet a fault in its path. Whatever else happens, the program must get an answer.
-        with suppress(Exception):
+        try:
             self._guard.answer(process, question)
+        except (_Stopped, OSError):
+            pass  # the call itself will meet a fault in its path, and say so in its own words
+        except Exception:  # every program of the task would wait for ever if this thread ended
+            sys.excepthook(*sys.exc_info())
         line.send(bytes([bool(self._guard.reason)]), socket.MSG_NOSIGNAL)
