@@ -102,13 +102,15 @@ def test_a_task_that_cannot_tell_which_it_is_fails_and_a_bad_image_is_refused(si
 
 
 @pytest.mark.parametrize("site", ["slurm-apptainer"], indirect=True)
-@pytest.mark.parametrize("started_by", ["jaxhpc", "the script"])
+@pytest.mark.parametrize("started_by", ["jaxhpc", "the task", "the task, with a clean environment"])
 def test_a_shell_is_guarded_inside(site, image, started_by):
     crowd("store")
-    command = ["sh", "-c", "printf {x} > store/state"]
-    own = ["apptainer", "exec", f"--bind={Path.cwd()},{Path(find_library()).parent}", image]
-    words = ["--image", image, "--", *command] if started_by == "jaxhpc" else ["--", *own, *command]
-    if started_by == "the script":
+    own = ["--", "apptainer", "exec", f"--bind={Path.cwd()},{Path(find_library()).parent}"]
+    words = {
+        "jaxhpc": ["--image", image, "--", "sh", "-c", "printf {x} > store/state"],
+        "the task": [*own, image, "sh", "-c", "printf {x} > store/state"],
+    }.get(started_by, [*own, "--cleanenv", image, "sh", "-c", "printf {x} > $0", "store/state"])
+    if started_by != "jaxhpc":
         del os.environ["APPTAINER_NO_MOUNT"]
     first, second = finished(submit("--sweep=x=1,5", "--max-running=1", *words), 1)
     assert first["state"] == "completed" and "--share store/state" in second["reason"]

@@ -32,6 +32,7 @@ _LOCK = re.compile(r"(?i)(^|[._-])(lock|lck)(\.\w+)?$")
 _DATABASE, _BESIDE_A_DATABASE = re.compile(r"\.(db|sqlite3?)$"), re.compile(r"-(journal|wal|shm)$")
 _START_OTHERS = ("uv", "uvx", "pixi", "micromamba")
 """These may be statically linked, but their arguments are those of another program."""
+_CLEAN_CONTAINER = {"--cleanenv", "-e", "--containall", "-C", "--compat"}
 _HDF5, _ELF, _NAMES_A_LOADER = b"\x89HDF", b"\x7fELF\x02\x01", 3
 
 
@@ -64,15 +65,16 @@ class NativeGuard(Guard):
             self._on_rename(source, to)
 
     def on_start(self, folder: str, program: str, search_path: str, arguments: Sequence[str]) -> None:
-        """Guards each path among the arguments of a statically linked program, which cannot load the library."""
+        """Guards each path among the arguments of a program that will not load the library."""
         file = os.path.join(folder, program) if "/" in program else shutil.which(program, path=search_path)
-        if not file or os.path.basename(file) in _START_OTHERS or not _is_static(file):
+        if not (file and _lacks_the_library(file, arguments)):
             return
-        for word in arguments:
-            with suppress(OSError, ValueError):
+        for word in (word for word in arguments if "=" in word or not word.startswith("-")):
+            with suppress(OSError):
                 path = self._locate(os.path.join(folder, word.rpartition("=")[2]))
-                is_option = word.startswith("-") and "=" not in word
-                if not (is_option or os.path.isdir(path)):
+                if os.path.isdir(path):
+                    self._before_reading(path)
+                else:
                     self._before_any_use(path)
 
     def _is_of_a_database(self, path: str) -> bool:
@@ -145,6 +147,13 @@ def _starts_with(file: str, start: bytes) -> bool:
         return False
     with open(file, "rb", buffering=0) as opened:
         return opened.read(len(start)) == start
+
+
+def _lacks_the_library(program: str, arguments: Sequence[str]) -> bool:
+    name = os.path.basename(program)
+    if name in ("apptainer", "singularity"):
+        return not _CLEAN_CONTAINER.isdisjoint(arguments)
+    return name in ("docker", "podman") or (name not in _START_OTHERS and _is_static(program))
 
 
 def _is_static(program: str) -> bool:
