@@ -295,6 +295,23 @@ def test_a_task_does_not_start_if_a_package_that_it_uses_changed_while_it_waited
     finished("last")
 
 
+@pytest.mark.parametrize(("needs", "status"), [("numpy>=2", 1), ("numpy; extra == 'test'", 0)])
+def test_a_change_in_a_dependency_stops_a_task_only_if_that_computes(needs, status):
+    run("uv", "venv", "../plain")
+    (site,) = Path("../plain").glob("lib/*/site-packages")
+    write(site / "ours.pth", f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    for name, requirement in [("outer", "middle[all]>=1"), ("middle", "in.ner"), ("in_ner", needs)]:
+        write(
+            site / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\nRequires-Dist: {requirement}\n"
+        )
+    with queue_closed():
+        own = [Path("../plain").resolve() / "bin/python", "-m", "jaxhpc"]
+        run(*own, "submit", write("main.py", "if False: import outer"))
+        (site / "in_ner-1.dist-info").rename(site / "in_ner-2.dist-info")
+    (task,) = finished("last", status)
+    assert "in-ner was 1, and is now 2" in task["reason"] if status else "changed" in task["warnings"][0]
+
+
 def test_where_the_login_node_cannot_build_it_the_task_does_and_submit_says_so(index, capsys):
     pin(1, index, OPTIONAL)
     before = contents(".venv", "uv.lock")

@@ -22,6 +22,7 @@ from jaxhpc.targets import commands
 if TYPE_CHECKING:
     from jaxhpc.targets.uv_and_pixi import ToolCall
 
+_OF_CUDA = re.compile(r"jax-cuda|nvidia-(?!ml-py)")
 _UV_OPTIONS_FOR_THE_NODE = ("--directory", "--env-file", "--no-env-file")
 _PIXI_OPTIONS_FOR_THE_LOGIN_NODE = ("--manifest-path", "--frozen", "--locked", "--no-install", "--as-is")
 
@@ -66,11 +67,10 @@ def _digest_of_packages(_times: tuple[int, ...]) -> str:
 
 
 def _changes_that_matter(run: Run, order: Order) -> list[str]:
-    """Describes the new versions of JAX, NumPy and the packages that the frozen code imports."""
+    """Describes the new versions of JAX, NumPy, what the frozen code imports, and what computes for those."""
     from importlib.metadata import packages_distributions
 
-    records = {submission.number: submission.provenance for submission in run.submissions()}
-    then, now = records.get(order.submission, {}).get("packages") or {}, installed_packages()
+    then, now = run.submission(order.submission).provenance.get("packages") or {}, installed_packages()
     files = regular_files(run.folder / order.code.folder) if order.code and order.code.folder else ()
     text = "\n".join(file.read_text(errors="replace") for file in files if file.suffix in (".py", ".ipynb"))
     words = set(re.findall(r"\w+", " ".join(re.findall(r"\b(?:import|from) .*", text))))
@@ -78,8 +78,26 @@ def _changes_that_matter(run: Run, order: Order) -> list[str]:
     for module, packages in packages_distributions().items():
         if module in words and module != "jaxhpc":
             used.update(map(package_name, packages))
+    used |= _numerical_dependencies(used & now.keys()) | set(filter(_OF_CUDA.match, now))
     changed = (name for name in sorted(used & then.keys() & now.keys()) if then[name] != now[name])
     return [f"{name} was {then[name]}, and is now {now[name]}" for name in changed]
+
+
+def _numerical_dependencies(packages: set[str]) -> set[str]:
+    """Lists what these need at any depth, if that needs NumPy or JAX itself. A new `rich` changes no result."""
+    from importlib.metadata import PackageNotFoundError, requires
+
+    needs: dict[str, set[str]] = {}
+    left = set(packages)
+    while left:
+        name = left.pop()
+        try:
+            lines = [line for line in requires(name) or () if "extra ==" not in line]
+        except PackageNotFoundError:  # it is needed only on another system
+            lines = []
+        needs[name] = {package_name(re.split(r"[^\w.-]", line)[0]) for line in lines}
+        left |= needs[name] - needs.keys()
+    return {name for name, needed in needs.items() if needed & {"numpy", "jax"}}
 
 
 def link_for_pixi(stored: StoredEnvironment, root: str) -> None:
