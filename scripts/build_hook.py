@@ -1,4 +1,4 @@
-"""Compiles workdir/preload.c as jaxhpc is installed. Hatchling loads this file."""
+"""Compiles the library in workdir/native/ as jaxhpc is installed. Hatchling loads this file."""
 
 import platform
 import shutil
@@ -11,30 +11,38 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 LIBRARY = "_jaxhpc_preload.so"
-SOURCE = "src/jaxhpc/workdir/preload.c"
-# Programs do pass NULL where the headers forbid it, so the tests for NULL must stay.
-_OPTIONS = ["-shared", "-fPIC", "-O2", "-s", "-fno-stack-protector", "-fno-delete-null-pointer-checks"]
-
-
-def _compiler() -> list[str]:
-    """Returns a command whose library loads with any glibc, since a node or a container may have an older one."""
-    if shutil.which("cc"):
-        return ["cc", "-nostdlib", "-Wl,--no-as-needed", "-l:libdl.so.2"]
-    return [sys.executable, "-m", "ziglang", "cc", f"--target={platform.machine()}-linux-gnu.2.17", "-ldl"]
+_OPTIONS = [
+    *("-std=gnu11", "-shared", "-fPIC", "-O2", "-s", "-fno-stack-protector"),
+    "-fno-delete-null-pointer-checks",  # programs do pass NULL where the headers forbid it
+    "-Wl,-z,now",  # a signal handler's stack has no room for binding a function at its first call
+]
+# With either, the library loads with any glibc. A node or a container may have an older one than this machine.
+_GCC = ["gcc", "-nostdlib", "-Wl,--no-as-needed", "-l:libdl.so.2"]
+_ZIG = [sys.executable, "-m", "ziglang", "cc", f"--target={platform.machine()}-linux-gnu.2.17", "-ldl"]
 
 
 class BuildHook(BuildHookInterface):
+    def _command(self, compiler: list[str], folder: str) -> list[str | Path]:
+        sources = sorted(Path(self.root, "src/jaxhpc/workdir/native").glob("*.c"))
+        return [*compiler, *_OPTIONS, "-o", Path(folder, LIBRARY), *sources]
+
+    def _build_with_gcc(self, folder: str) -> bool:
+        """Says whether that worked. A machine may have no gcc, or no headers for it."""
+        return bool(shutil.which("gcc")) and subprocess.run(self._command(_GCC, folder)).returncode == 0
+
     def dependencies(self) -> list[str]:
-        return ["ziglang"] if sys.platform == "linux" and not shutil.which("cc") else []
+        with tempfile.TemporaryDirectory() as folder:
+            return [] if sys.platform != "linux" or self._build_with_gcc(folder) else ["ziglang"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._folder = tempfile.TemporaryDirectory()
-        if sys.platform == "linux":
-            library = str(Path(self._folder.name, LIBRARY))
-            subprocess.run([*_compiler(), *_OPTIONS, "-o", library, SOURCE], cwd=self.root, check=True)
-            # Beside the package, where an editable install has it too.
-            build_data["force_include"][library] = LIBRARY
-            build_data.update(pure_python=False, tag=f"py3-none-linux_{platform.machine()}")
+        if sys.platform != "linux":
+            return
+        if not self._build_with_gcc(self._folder.name):
+            subprocess.run(self._command(_ZIG, self._folder.name), check=True)
+        # Beside the package, where an editable install has it too.
+        build_data["force_include"][str(Path(self._folder.name, LIBRARY))] = LIBRARY
+        build_data.update(pure_python=False, tag=f"py3-none-linux_{platform.machine()}")
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._folder.cleanup()

@@ -297,7 +297,7 @@ def test_a_task_does_not_start_if_a_package_that_it_uses_changed_while_it_waited
 
 @pytest.mark.parametrize(("needs", "status"), [("numpy>=2", 1), ("numpy; extra == 'test'", 0)])
 def test_a_change_in_a_dependency_stops_a_task_only_if_that_computes(needs, status):
-    run("uv", "venv", "../plain")
+    run("uv", "venv", f"--python={sys.executable}", "../plain")
     (site,) = Path("../plain").glob("lib/*/site-packages")
     write(site / "ours.pth", f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     for name, requirement in [("outer", "middle[all]>=1"), ("middle", "in.ner"), ("in_ner", needs)]:

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import crowd, finished, jaxhpc, results, run, script, submit, write
+from support import crowd, finished, jaxhpc, logs, results, run, script, submit, write
 
 from jaxhpc.workdir.preload import find_library
 
@@ -224,3 +224,66 @@ def test_a_program_goes_on_when_its_supervisor_is_gone():
         env={"LD_PRELOAD": find_library(), "JAXHPC_PRELOAD": settings},
     )
     assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+def test_calls_that_only_try_a_path_claim_nothing(savers):
+    crowd("store"), crowd("store/sub")
+    code = f"""set -e
+        echo > "a$2"; mv "a$2" store/sub/; echo > "b$2"; ln "b$2" store/sub/
+        ! {savers}/plain look 0 store/absent
+        ! (set -C; echo > store/1.npy) 2>/dev/null
+    """
+    finished(shell(code, *IN_TURN))
+
+
+def test_an_input_or_a_build_that_is_named_like_a_checkpoint_belongs_to_no_experiment(savers):
+    write("params.dat", "0"), Path("build").mkdir()
+    code = f"set -e; {savers}/plain look 0 params.dat; [ -e build/model.o ] || echo > build/model.o; cat build/model.o"
+    finished(shell(code, "--set=x=1"))
+    finished(shell(code, "--set=x=5"))
+
+
+def test_a_file_that_one_task_only_looked_at_may_be_changed_by_the_next():
+    crowd("store")
+    finished(shell('exec 3<> store/1.npy; [ "$2" = 1 ] || printf "$2" >&3', *IN_TURN))
+    assert Path("store/1.npy").read_text() == "5"
+
+
+@pytest.mark.parametrize(
+    "path", ["../saved/m.txt", "../results/cache_ablation/m.txt", "store/phase_lock.csv"]
+)
+def test_no_name_of_a_folder_or_file_lets_a_task_overwrite_anothers(path):
+    crowd("store"), Path(path).parent.mkdir(parents=True, exist_ok=True)
+    absolute = Path(path).resolve()
+    assert_second_is_stopped(shell(f'printf "$2" > {absolute}', *IN_TURN), path)
+    assert Path(path).read_text() == "1"
+
+
+def test_tasks_reuse_a_temporary_file_a_lock_of_pythons_and_jaxs_cache(open_folder):
+    crowd("store")
+    code = f"""
+        for path in ["{open_folder}/scratch", "store/model.lock", "store/jit_step-0123-cache"]:
+            Path(path).write_text(x)
+    """
+    finished(submit(script("s.py", code), *IN_TURN))
+
+
+def test_a_program_that_is_paused_or_says_nothing_holds_up_no_other():
+    code = """
+        import socket, subprocess
+        address = "\\0" + os.environ["JAXHPC_PRELOAD"].split()[0]
+        paused, gone = (socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2))
+        paused.connect(address); gone.connect(address); gone.close()
+        subprocess.run("echo > new", shell=True, check=True, timeout=20)
+    """
+    finished(name := submit(script("s.py", code)))
+    assert "Traceback" not in logs(name)
+
+
+def test_tasks_that_start_together_append_to_one_new_file():
+    Path("logs").mkdir()
+    gates = Path("..").resolve()
+    code = f"touch {gates}/at-$2; until [ -e {gates}/at-5 ]; do sleep 0.02; done\n"
+    code += '[ "$2" = 1 ] || until [ -e PROJECT/logs/all ]; do sleep 0.01; done; echo "$2" >> logs/all'
+    finished(shell(code.replace("PROJECT", str(Path.cwd())), "--sweep=x=1,5"))
+    assert sorted(Path("logs/all").read_text().split()) == ["1", "5"]

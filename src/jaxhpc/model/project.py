@@ -20,7 +20,7 @@ OUTPUT_FOLDER = _named(
 )
 DATA_FOLDER = _named("data|datasets?|inputs?|corpus|images|raw|annotations|labels")
 CHECKPOINT = re.compile(
-    r"(?i)ckpt|checkpoint|snapshot|\.(pkl|pickle|np[yz]|pth?|msgpack|safetensors|h5|hdf5|eqx|zarr|nc|joblib)(/|$)"
+    r"(?i)ckpt|checkpoint|snapshot|restart|\.(pkl|pickle|np[yz]|pth?|msgpack|safetensors|h5|hdf5|eqx|zarr|nc|joblib)(/|$)"
     r"|(^|[/_-])(state|model|weights|params)[^/]*$"
 )
 ONLY_FOR_READERS = re.compile(

@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxhpc.runs.folder import RETURNED, Run
 from jaxhpc.runs.records import Order
 from jaxhpc.workdir.folders import TaskFolders
-from jaxhpc.workdir.guard import link
+from jaxhpc.workdir.links import link
 
 IMAGE, _EARLIER, _HOME = "image.sif", "earlier", "home"
 OWN_NAMES = (IMAGE, _EARLIER, _HOME, *RETURNED, "orders", "submissions", "calls", "code", "tmp", "var")

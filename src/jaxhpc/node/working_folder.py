@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -34,8 +35,12 @@ from jaxhpc.workdir.preload import Preload, find_library
 _MOST_SECONDS_BETWEEN_POLLS = 10
 _CLOCKS_MAY_DIFFER_BY = 300
 _NO_LIBRARY = (
-    "Only the files that Python itself opens are kept apart from other tasks'. For those of a shell or a C library, "
-    "jaxhpc needs Linux, and a library that pip builds. Install jaxhpc again there."
+    "Only Python is guarded in this task. Another program sees the working folder's links, and may overwrite another "
+    "task's file. "
+) + (
+    "Install jaxhpc again, so that pip builds its C library."
+    if sys.platform == "linux"
+    else "Guarding it needs Linux."
 )
 _LEAVES_THE_ENVIRONMENT = re.compile(r"--no-sync\b|--no-install\b|--as-is\b")
 _KEEP_ENVIRONMENT = ("UV_NO_SYNC", "PIXI_NO_INSTALL")

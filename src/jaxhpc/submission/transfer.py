@@ -31,7 +31,7 @@ from jaxhpc.schedulers.limits import NeedsSharedDisk
 from jaxhpc.submission.inputs import files_of, is_url
 from jaxhpc.targets.notebooks import read_notebook
 from jaxhpc.workdir.folders import Written
-from jaxhpc.workdir.guard import is_environment
+from jaxhpc.workdir.links import is_environment
 from jaxhpc.workdir.mirror import was_rewritten
 
 MOST_BYTES, MOST_FILES = 2**30, 10_000

@@ -77,6 +77,9 @@ class Claims:
     def replace(self, claim: Claim) -> None:
         self._write(claim, "wb")
 
+    def release(self, path: str) -> None:
+        os.unlink(self._file(path))
+
     def _write(self, claim: Claim, mode: str) -> None:
         os.makedirs(self.folder, 0o700, exist_ok=True)
         with open(self._file(claim.path), mode) as file:

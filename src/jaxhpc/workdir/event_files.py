@@ -10,7 +10,8 @@ from jaxhpc.errors import JaxhpcError
 from jaxhpc.workdir import outputs
 from jaxhpc.workdir.claims import CONTESTED, add_to_list, read_list
 from jaxhpc.workdir.folders import TaskFolders
-from jaxhpc.workdir.guard import EVENT_FILE, is_within
+from jaxhpc.workdir.guard import EVENT_FILE
+from jaxhpc.workdir.links import is_within
 
 
 def of_task(folders: TaskFolders) -> list[Path]:

@@ -4,7 +4,7 @@ A link is transparent to a read, but not to a write, a deletion or a walk. Befor
 task a copy of its own. Where it cannot, and another task has written the same path, it stops the task. It also stops
 a task before it reads the checkpoint of another experiment.
 
-sitecustomize loads this file in every Python of a task, and preload.py extends it to other programs. Like claims.py,
+sitecustomize loads this file in every Python of a task, and native_guard.py extends it to other programs. Like claims.py,
 it uses only the standard library.
 """
 
@@ -17,71 +17,19 @@ from _thread import get_ident
 
 from .claims import APPENDED, CONTESTED, OPENED, SEVERAL, WRITTEN, Claim, Claims, add_to_list, read_list
 from .lineage import Lineage, is_named_like_a_checkpoint
-from .patches import AuditLibraries, redirect_absolute_paths
+from .links import SHOWN_MARK, is_environment, is_within, link, real_path, state_of, target_of
+from .patches import PatchLibraries, redirect_absolute_paths
+from .scope import Scope, is_a_lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # importing these would slow the start of every Python
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any, NoReturn
 
-LINK_MARK = "/."
-"""Stands before the absolute target of each of our links. It changes nothing, and tells them from the task's own."""
-SHOWN_MARK = "../../.work/"
-"""Starts the target of a link by which a running task's new file is shown in the task's folder."""
 EVENT_FILE = "tfevents"
 """TensorBoard reads the files that have this in their names."""
 MOST_WALKED = 100_000
 _WRITING = os.O_WRONLY | os.O_RDWR
-_OF_TOOLS = (".git", ".hg", ".dvc", ".venv", ".pixi")
-_WORDS_FOR_OUTPUTS = {"out", "output", "result", "checkpoint", "ckpt", "experiment"}
-
-
-def link(target: str, name: str) -> None:
-    os.symlink(LINK_MARK + target, name)
-
-
-def signature(path: str) -> tuple[int, int]:
-    """Returns a file's size and time, which show whether it has been written."""
-    status = os.lstat(path)
-    return status.st_size, status.st_mtime_ns
-
-
-def state_of(path: str) -> str:
-    """Returns a signature as text, which is empty if there is no such file."""
-    return str(signature(path)) if os.path.lexists(path) else ""
-
-
-def real_path(path: str) -> str:
-    """Does what os.path.realpath does, but has the kernel do it. A path in a mirror has many parts."""
-    try:
-        opened = os.open(path, os.O_PATH)
-    except AttributeError:  # not Linux
-        return os.path.realpath(path)
-    except OSError:
-        folder, name = os.path.split(path)
-        is_new = folder and name not in ("", ".", "..") and not os.path.islink(path)
-        return os.path.join(real_path(folder), name) if is_new else os.path.realpath(path)
-    try:
-        return os.readlink(f"/proc/self/fd/{opened}")
-    finally:
-        os.close(opened)
-
-
-def target_of(name: str, mark: str = LINK_MARK + "/") -> str | None:
-    """Returns where one of our links leads, or None for anything else."""
-    try:
-        target = os.readlink(name)
-    except OSError:
-        return None
-    return os.path.normpath(target) if target.startswith(mark) else None
-
-
-def is_within(path: str, folders: Iterable[str]) -> bool:
-    return any(path == folder or path.startswith(folder.rstrip("/") + "/") for folder in folders)
-
-
-def is_environment(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 class Guard:
@@ -90,7 +38,7 @@ class Guard:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._root, self._task, self._output = settings["root"], settings["task"], settings["output"]
-        self._claims = Claims(settings["claims"])
+        self._claims, self._scope = Claims(settings["claims"]), Scope(settings)
         self._lineage = Lineage(*settings["lineage"])
         self._busy: set[int] = set()
         self._handlers: dict[str, Callable[..., None]] = {
@@ -131,32 +79,6 @@ class Guard:
         folder, name = os.path.split(os.fsdecode(path).rstrip("/"))
         return os.path.normpath(os.path.join(real_path(folder or "."), name))
 
-    def _is_guarded(self, path: str) -> bool:
-        """Says whether a path is the user's, and is not one that the tasks share on purpose."""
-        settings = self._settings
-        is_free = is_within(path, settings["free"]) or "/__pycache__/" in path or self._is_a_tools(path)
-        return not is_free and (is_within(path, settings["guarded"]) or self._is_named_like_an_output(path))
-
-    def _is_a_tools(self, path: str) -> bool:
-        """Says whether a path lies in a hidden folder whose tool lets many use it at once, such as .git or ~/.nv."""
-        hidden = [name for name in self._own_part(path).split("/")[:-1] if name.startswith(".")]
-        is_at_home = bool(hidden) and path.startswith(f"{self._settings['home']}/{hidden[0]}/")
-        return is_at_home or any(name in _OF_TOOLS or "cache" in name for name in hidden)
-
-    def _is_named_like_an_output(self, path: str) -> bool:
-        """Judges a path outside the project. Caches and downloads lie there too, and are meant to be shared."""
-        own_part = self._own_part(path).lower()
-        if any(part in own_part for part in ("/.", "cache", "/site-packages/")) or path.startswith(
-            ("/dev/", "/proc/")
-        ):
-            return False
-        words = own_part.translate(str.maketrans("_-.", "///")).split("/")
-        return any(word.rstrip("s") in _WORDS_FOR_OUTPUTS for word in words)
-
-    def _own_part(self, path: str) -> str:
-        """Cuts off the folders that a path shares with the starting folder, since their names say nothing of it."""
-        return path[len(os.path.commonpath([path, self._settings["start"]])) :]
-
     def _on_open(self, path: Any, _: object, flags: int) -> None:
         if isinstance(path, int):
             return
@@ -178,7 +100,7 @@ class Guard:
         text = os.fsdecode(path)
         if "/site-packages/" in text or text.endswith((".py", ".pyc")):
             return False
-        return not text.startswith("/") or text.startswith(self._root) or self._is_guarded(text)
+        return not text.startswith("/") or text.startswith(self._root) or self._scope.is_guarded(text)
 
     def _on_database(self, path: Any) -> None:
         """Lets tasks share a database.
@@ -186,14 +108,14 @@ class Guard:
         SQLite's own locks keep writers apart, but only if they share the file. So it gets no copy.
         """
         real = real_path(os.fsdecode(path))
-        if self._is_guarded(real) and real not in read_list(self._settings["databases"]):
+        if self._scope.is_guarded(real) and real not in read_list(self._settings["databases"]):
             add_to_list(self._settings["databases"], real)
         if self._settings["is_sweep"] and self._claims.exist():
             self._before_reading(self._locate(path))
 
     def _before_reading(self, path: str) -> None:
         real = real_path(path)
-        claim = self._claims.nearest(real) if self._is_guarded(real) else None
+        claim = self._claims.nearest(real) if self._scope.is_guarded(real) else None
         if not claim or claim.task == self._task or claim.kind == CONTESTED or not os.path.exists(real):
             return
         if claim.kind == OPENED and claim.detail == state_of(claim.path):
@@ -207,7 +129,9 @@ class Guard:
 
     def _before_resuming(self, real: str) -> None:
         trusted_runs = self._settings["trusted_runs"]  # None stands for all
-        is_checkpoint = self._is_guarded(real) and is_named_like_a_checkpoint(self._own_part(real))
+        is_checkpoint = self._scope.is_guarded(real) and is_named_like_a_checkpoint(
+            self._scope.own_part(real)
+        )
         if trusted_runs is None or not (is_checkpoint and os.path.isfile(real)):
             return
         run = self._lineage.other_author(real, trusted_runs)
@@ -220,13 +144,13 @@ class Guard:
             )
 
     def _before_writing(self, path: str, flags: int) -> None:
+        if self._cannot_write(path, flags):
+            return
         appends = bool(flags & os.O_APPEND) and not flags & os.O_RDWR
         target, live = target_of(path), path[len(self._root) :]
-        if target and flags & os.O_EXCL:  # the call will fail
-            return
         if target and not is_within(real_path(target), self._settings["shared"]):
             is_projects = target == live
-            if not is_projects or (self._settings["is_sweep"] and not appends):
+            if not is_projects or (self._settings["is_sweep"] and not (appends or is_a_lock(path))):
                 self._copy_for_the_task(path, target, flags)
                 return
         elif appends and self._is_new_in_a_project_folder(path):
@@ -235,38 +159,59 @@ class Guard:
         is_new_event_file = EVENT_FILE in os.path.basename(real) and not os.path.exists(real)
         if is_new_event_file and not is_within(real, [real_path(os.path.dirname(self._claims.folder))]):
             add_to_list(self._claims.list_of_event_files(self._task), real)
-        if self._is_guarded(real):
+        if self._scope.is_guarded(real):
             self._claim(real, APPENDED if appends else WRITTEN)
-            if not appends and is_named_like_a_checkpoint(self._own_part(real)):
+            if not appends and is_named_like_a_checkpoint(self._scope.own_part(real)):
                 self._lineage.add(real)
 
+    def _cannot_write(self, path: str, flags: int) -> bool:
+        """Says whether the call will fail, as many do that only try a path. Then it must claim nothing."""
+        if flags & os.O_EXCL and os.path.isfile(path) and self._settings["is_sweep"]:
+            self._before_reading(path)  # the program will take the file for its own
+        if flags & os.O_EXCL:
+            return os.path.lexists(path)
+        return os.path.isdir(path) or not (flags & os.O_CREAT or os.path.exists(path))
+
     def _is_new_in_a_project_folder(self, path: str) -> bool:
-        folder = os.path.dirname(path)[len(self._root) :]
-        is_ours = is_within(path, [self._root]) and folder in self._settings["output_folders"]
-        return is_ours and not os.path.lexists(path) and not os.path.lexists(path[len(self._root) :])
+        """Says whether a path is new to the task, and either new to the project or a file that tasks append to."""
+        live = path[len(self._root) :]
+        is_ours = is_within(path, [self._root]) and os.path.dirname(live) in self._settings["output_folders"]
+        if not is_ours or os.path.lexists(path):
+            return False
+        is_new = not os.path.lexists(live)  # first, since a claim is made before its file
+        claim = self._claims.on(live)
+        return is_new or bool(claim and claim.kind == APPENDED)
 
     def _copy_for_the_task(self, path: str, target: str, flags: int) -> None:
         """Puts a file of the task's own in the place of a link, before that is opened with these flags."""
         if os.path.isfile(target) and not flags & os.O_TRUNC:
-            import shutil
-
-            self._before_reading(path)
-            draft = f"{path}.{os.getpid()}.copy"
-            try:
-                os.replace(shutil.copy2(path, draft), path)
-            except PermissionError:
-                raise
-            except OSError as error:  # the write would go through the link
-                if os.path.exists(draft):
-                    os.unlink(draft)
-                self._end_task(
-                    f"It needs a copy of {target} to write in, which could not be made: {error.strerror}. "
-                    f"{self._remedy(target)}"
-                )
+            self._put_copy_for_link(path, target)
         elif os.path.isfile(target) or not os.path.exists(target):
             os.unlink(path)
-            if not flags & os.O_CREAT and os.path.exists(target):
+            if not flags & os.O_CREAT:
                 os.close(os.open(path, os.O_CREAT, os.stat(target).st_mode & 0o777))
+
+    def _put_copy_for_link(self, path: str, target: str) -> None:
+        import shutil
+
+        self._before_reading(path)
+        draft = f"{path}.{os.getpid()}.copy"
+        try:
+            if os.path.isdir(path):
+                shutil.copytree(path, draft, symlinks=True)
+                os.unlink(path)
+            else:
+                shutil.copy2(path, draft)
+            os.replace(draft, path)
+        except PermissionError:
+            raise
+        except OSError as error:  # the call would reach the project's
+            shutil.rmtree(draft, ignore_errors=True)
+            if os.path.isfile(draft):
+                os.unlink(draft)
+            self._end_task(
+                f"It needs a copy of {target}, which could not be made: {error}. {self._remedy(target)}"
+            )
 
     def _claim(self, real: str, kind: str) -> None:
         exists = os.path.lexists(real)
@@ -286,17 +231,28 @@ class Guard:
             add_to_list(self._claims.list_of_new_files(self._task), real)
 
     def _on_rename(self, source: Any, to: Any, source_folder: int = -1, to_folder: int = -1) -> None:
-        if source_folder == to_folder == -1:
+        will_fail = not os.path.lexists(source) or (os.path.isdir(to) and not os.path.isdir(source))
+        if source_folder == to_folder == -1 and not will_fail:
             self._stop_showing(to)
             self._on_remove(source)
+            self._before_moving(self._locate(source))
             real = self._locate(to)
-            if self._is_guarded(real):
+            if self._scope.is_guarded(real):
                 self._claim(real, WRITTEN)
-                if os.path.isdir(source) or is_named_like_a_checkpoint(self._own_part(real)):
+                if os.path.isdir(source) or is_named_like_a_checkpoint(self._scope.own_part(real)):
                     self._lineage.add(real)
 
+    def _before_moving(self, path: str) -> None:
+        """Puts copies in the place of links. A moved link would pass for a backup, and keep nothing."""
+        target = target_of(path)
+        if target and os.path.exists(target):
+            self._put_copy_for_link(path, target)
+        elif path.startswith(self._root) and path[len(self._root) :] in self._settings["output_folders"]:
+            for name in os.listdir(path):
+                self._before_moving(os.path.join(path, name))
+
     def _on_remove(self, path: Any, folder: int = -1) -> None:
-        if folder == -1 and self._settings["is_sweep"] and self._is_guarded(self._locate(path)):
+        if folder == -1 and self._settings["is_sweep"] and self._scope.is_guarded(self._locate(path)):
             claim = self._claims.nearest(self._locate(path))
             if claim and claim.task != self._task and os.path.lexists(path):
                 self._stop("delete", self._locate(path), claim)
@@ -310,7 +266,7 @@ class Guard:
         if target_of(folder) and os.path.isdir(folder):
             os.unlink(folder)
             os.mkdir(folder)
-        elif self._settings["is_sweep"] and self._is_guarded(folder) and self._claims.exist():
+        elif self._settings["is_sweep"] and self._scope.is_guarded(folder) and self._claims.exist():
             for parent, folders, files in os.walk(folder):
                 for name in [".", *folders, *files]:
                     self._on_remove(os.path.join(parent, name))
@@ -395,5 +351,5 @@ def install(settings_file: str) -> None:
     settings = read_settings(settings_file)
     if settings["redirected"]:
         redirect_absolute_paths(settings["root"], settings["redirected"])
-    sys.meta_path.insert(0, AuditLibraries())
+    sys.meta_path.insert(0, PatchLibraries())
     Guard(settings).install()

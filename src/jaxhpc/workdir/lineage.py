@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import os
 
-from .claims import add_to_list, read_list
+from .claims import add_to_list
 
-_LONGEST_ENTRY = 8192
-MARKS, FIRST_WORDS = ("ckpt", "checkpoint", "snapshot"), ("state", "model", "weights", "params")
+MARKS = ("ckpt", "checkpoint", "snapshot", "restart")
+FIRST_WORDS = ("state", "model", "weights", "params", "last", "latest", "best")
+_OF_A_BUILD = (".o", ".a", ".so", ".d", ".mod", ".c", ".cc", ".cpp", ".cu", ".h", ".f90", ".py", ".pyc")
 
 
 def is_named_like_a_checkpoint(path: str) -> bool:
     """Judges by the name and not by the suffix, since a .npy file is as often a cache that all runs may use."""
     path = path.lower()
-    return any(mark in path for mark in MARKS) or os.path.basename(path).startswith(FIRST_WORDS)
+    has_word = any(mark in path for mark in MARKS) or os.path.basename(path).startswith(FIRST_WORDS)
+    return has_word and not path.endswith(_OF_A_BUILD)
 
 
 class Lineage:
@@ -25,29 +27,40 @@ class Lineage:
 
     def __init__(self, file: str, experiment: str, run: str) -> None:
         self._file, self._experiment, self._run = file, experiment, run
+        self._authors: dict[str, tuple[int, str, str]] = {}
+        """For each path: where its last entry ends in the list, and that entry's experiment and run."""
+        self._bytes_read = 0
 
     def add(self, path: str) -> None:
-        """Notes that this task has written a file or a folder."""
-        entry = "/".join([self._experiment, self._run, path])
-        if self._last_entry() != entry:  # a script may save at every step, and two guards see each save
-            add_to_list(self._file, entry)
-
-    def _last_entry(self) -> str:
-        try:
-            with open(self._file, "rb") as file:
-                file.seek(max(0, os.fstat(file.fileno()).st_size - _LONGEST_ENTRY))
-                return os.fsdecode(file.read()[:-1].rpartition(b"\0")[2])
-        except FileNotFoundError:
-            return ""
+        """Notes that this task has written a file or a folder. A script may well do that at every step."""
+        if self._author_of(path) != (self._experiment, self._run):
+            add_to_list(self._file, "/".join([self._experiment, self._run, path]))
 
     def other_author(self, path: str, trusted_runs: list[str]) -> str | None:
         """Names the run that wrote a file with other arguments or code, unless that run is trusted."""
-        for entry in reversed(read_list(self._file)):
-            experiment, run, written = entry.split("/", 2)
-            if path == written or path.startswith(written + "/"):
-                is_own = experiment == self._experiment or run in (self._run, *trusted_runs)
-                return None if is_own or _is_a_checkpointers(path) else run
-        return None
+        experiment, run = self._author_of(path)
+        is_own = experiment == self._experiment or run in ("", self._run, *trusted_runs)
+        return None if is_own or _is_a_checkpointers(path) else run
+
+    def _author_of(self, path: str) -> tuple[str, str]:
+        """Returns the experiment and run that last wrote a path, or a folder above it."""
+        self._read_new_entries()
+        found = (0, "", "")
+        while path != "/":
+            found, path = max(found, self._authors.get(path, found)), os.path.dirname(path)
+        return found[1:]
+
+    def _read_new_entries(self) -> None:
+        try:
+            with open(self._file, "rb") as file:
+                file.seek(self._bytes_read)
+                entries = file.read().split(b"\0")[:-1]
+        except FileNotFoundError:
+            return
+        for entry in entries:
+            self._bytes_read += len(entry) + 1
+            experiment, run, written = os.fsdecode(entry).split("/", 2)
+            self._authors[written] = (self._bytes_read, experiment, run)
 
 
 def _is_a_checkpointers(path: str) -> bool:

@@ -4,6 +4,7 @@ import marshal
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -17,7 +18,7 @@ from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLD
 from jaxhpc.model.work import Code
 from jaxhpc.workdir.claims import APPENDED, CONTESTED, OPENED, PUBLISHED
 from jaxhpc.workdir.folders import Author, Layout, TaskFolders
-from jaxhpc.workdir.guard import is_environment, is_within, link, signature, state_of
+from jaxhpc.workdir.links import is_environment, is_within, link, signature, state_of
 from jaxhpc.workdir.mentions import Mentions
 
 # Each link costs every task a little, and a round trip on a network disk.
@@ -390,6 +391,7 @@ class Mirror:
             "output": str(self._folders.output),
             "start": plan.start,
             "home": os.path.realpath(os.path.expanduser("~")),
+            "temporary": list(map(os.path.realpath, ["/tmp", "/var/tmp", "/run", tempfile.gettempdir()])),
             "is_sweep": plan.is_sweep,
             "run_began": int(plan.run_began),
             "claims": self._claims.folder,

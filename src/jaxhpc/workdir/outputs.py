@@ -15,8 +15,9 @@ from jaxhpc._util.locks import in_turn
 from jaxhpc.model.project import LOCK_FILES, MANIFESTS, RESULT_FILE
 from jaxhpc.workdir.claims import CONTESTED, MERGED, PUBLISHED, Claim, Claims, add_to_list, read_list
 from jaxhpc.workdir.folders import Layout, TaskFolders, Written
-from jaxhpc.workdir.guard import EVENT_FILE, SHOWN_MARK, is_within, signature, target_of
+from jaxhpc.workdir.guard import EVENT_FILE
 from jaxhpc.workdir.lineage import Lineage
+from jaxhpc.workdir.links import SHOWN_MARK, is_within, signature, target_of
 
 _NOT_OUTPUTS = ("__pycache__", ".venv", ".pixi", ".ipynb_checkpoints")
 
@@ -200,6 +201,10 @@ def _publish_one(folders: TaskFolders, written: Written, path: str) -> str | Non
     kept = folders.output / written.kept_at[path]
     try:
         if not os.path.lexists(kept) or _are_equal(str(kept), path):
+            return None
+        if kept.is_symlink() and os.path.islink(path):  # such as wandb's latest-run. The last task's holds.
+            _move(kept, path)
+            _remove_empty_parents(kept, folders.output)
             return None
         reason = _reason_to_keep(folders, written, str(kept), path)
         if not reason:

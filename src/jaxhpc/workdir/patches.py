@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from .links import target_of
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -60,8 +62,8 @@ def redirect_absolute_paths(root: str, frozen: Sequence[str]) -> None:
     sys.path_hooks.insert(0, find_in_copy)
 
 
-class AuditLibraries:
-    """Makes two libraries raise the audit event of `open`, since their own calls do not show what they do."""
+class PatchLibraries:
+    """Applies each of `_PATCHES` when its library is imported."""
 
     _is_finding = False
 
@@ -87,7 +89,7 @@ class AuditLibraries:
 
 
 def _audit_h5py(h5py: Any) -> None:
-    """Tells a resume from a new save. HDF5 begins both by opening the old file for update."""
+    """Raises the audit event of `open`, to tell a resume from a new save. HDF5 begins both in the same way."""
     from functools import wraps
 
     open_file = h5py.File.__init__
@@ -103,7 +105,7 @@ def _audit_h5py(h5py: Any) -> None:
 
 
 def _audit_safetensors(safetensors: Any) -> None:
-    """Shows a save. It renames its draft by a system call of its own, which preload.c cannot see."""
+    """Raises the same for a save. That ends in a bare system call, which our C library cannot see."""
     from functools import wraps
 
     save = safetensors.serialize_file
@@ -116,4 +118,20 @@ def _audit_safetensors(safetensors: Any) -> None:
     safetensors.serialize_file = save_audited
 
 
-_PATCHES = {"h5py": _audit_h5py, "safetensors": _audit_safetensors}
+def _store_what_links_lead_to(tarfile: Any) -> None:
+    """Makes an archive hold the project's files, and not the mirror's links to them."""
+    from functools import wraps
+
+    describe = tarfile.TarFile.gettarinfo
+
+    @wraps(describe)
+    def describe_target(self: Any, name: Any = None, arcname: Any = None, fileobj: Any = None) -> Any:
+        target = name and not fileobj and target_of(os.fsdecode(name))
+        if target:
+            name, arcname = target, os.fspath(name) if arcname is None else arcname
+        return describe(self, name, arcname, fileobj)
+
+    tarfile.TarFile.gettarinfo = describe_target
+
+
+_PATCHES = {"h5py": _audit_h5py, "safetensors": _audit_safetensors, "tarfile": _store_what_links_lead_to}

@@ -1,0 +1,222 @@
+/* The functions of the C library that we stand before. Each ends by calling the real one. */
+
+#include "library.h"
+
+#include <spawn.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#define CREATING (O_WRONLY | O_CREAT | O_TRUNC)
+#define LINKING (O_WRONLY | O_CREAT | O_EXCL)
+
+/* A header has only some of these, according to its age. Those with _2 are for fortified programs. */
+struct statx;
+int __open_2(const char *, int), __open64_2(const char *, int);
+int __openat_2(int, const char *, int), __openat64_2(int, const char *, int);
+int __lxstat(int, const char *, struct stat *), __lxstat64(int, const char *, struct stat64 *);
+int __fxstatat(int, int, const char *, struct stat *, int), __fxstatat64(int, int, const char *, struct stat64 *, int);
+int statx(int, const char *, int, unsigned, struct statx *);
+int renameat2(int, const char *, int, const char *, unsigned);
+
+/* The C library has many of them twice, for 32-bit and 64-bit offsets. */
+#define TWICE(DO, name) DO(name) DO(name##64)
+#define EACH_FUNCTION(DO)                                                                                    \
+    TWICE(DO, open) TWICE(DO, openat) DO(__open_2) DO(__open64_2) DO(__openat_2) DO(__openat64_2)            \
+    TWICE(DO, creat) TWICE(DO, fopen) TWICE(DO, freopen) TWICE(DO, truncate)                                 \
+    TWICE(DO, lstat) TWICE(DO, fstatat) TWICE(DO, __lxstat) TWICE(DO, __fxstatat) DO(statx) TWICE(DO, readdir) \
+    DO(readlink) DO(readlinkat)                                                                             \
+    DO(link) DO(linkat) DO(rename) DO(renameat) DO(renameat2) DO(unlink) DO(unlinkat) DO(remove) DO(rmdir)   \
+    DO(execve) DO(execvpe) DO(posix_spawn) DO(posix_spawnp) DO(posix_spawn_file_actions_addopen)
+#define DECLARE(name) static __typeof__(name) *real_##name;
+#define FIND(name) real_##name = dlsym(RTLD_NEXT, #name);
+EACH_FUNCTION(DECLARE)
+
+/* Another library's constructor may call us before ours has run. */
+#define REAL(name) (real_##name ? real_##name : (__typeof__(name) *)dlsym(RTLD_NEXT, #name))
+/* A program may look for a function that an old C library lacks, and find ours. */
+#define IF_THERE(name, ...) (REAL(name) ? REAL(name)(__VA_ARGS__) : (errno = ENOSYS, -1))
+
+__attribute__((constructor)) static void start(void) {
+    int error = errno;
+    EACH_FUNCTION(FIND)
+    if (read_settings()) start_hiding_links();
+    dlerror(); /* the program must not see that some were missing */
+    errno = error;
+}
+
+/* Opening. */
+
+/* An allocator that is starting up may open a file, and dlsym would then wait for it for ever. */
+#define OPEN(name, folder, ...)                                                                              \
+    char target[flags & O_NOFOLLOW ? PATH_MAX : 1];                                                          \
+    before_open(folder, path, flags);                                                                        \
+    if (flags & O_NOFOLLOW) path = to_open(folder, path, flags, target);                                     \
+    return real_##name ? real_##name(__VA_ARGS__) : (int)syscall(SYS_openat, folder, path, flags, mode)
+
+#define READ_MODE                                                                                            \
+    va_list rest;                                                                                            \
+    va_start(rest, flags);                                                                                   \
+    mode_t mode = va_arg(rest, mode_t); /* if none was given, none is used */                                \
+    va_end(rest)
+
+static int flags_of(const char *mode) {
+    int flags = *mode == 'w' ? O_CREAT | O_TRUNC : *mode == 'a' ? O_CREAT | O_APPEND : 0;
+    if (strchr(mode, 'x')) flags |= O_EXCL;
+    return flags | (strchr(mode, '+') ? O_RDWR : *mode == 'r' ? O_RDONLY : O_WRONLY);
+}
+
+#define DEFINE_OPENERS(BITS)                                                                                 \
+    int open##BITS(const char *path, int flags, ...) {                                                       \
+        READ_MODE;                                                                                           \
+        OPEN(open##BITS, AT_FDCWD, path, flags, mode);                                                       \
+    }                                                                                                        \
+    int openat##BITS(int folder, const char *path, int flags, ...) {                                         \
+        READ_MODE;                                                                                           \
+        OPEN(openat##BITS, folder, folder, path, flags, mode);                                               \
+    }                                                                                                        \
+    int __open##BITS##_2(const char *path, int flags) {                                                      \
+        mode_t mode = 0;                                                                                     \
+        OPEN(__open##BITS##_2, AT_FDCWD, path, flags);                                                       \
+    }                                                                                                        \
+    int __openat##BITS##_2(int folder, const char *path, int flags) {                                        \
+        mode_t mode = 0;                                                                                     \
+        OPEN(__openat##BITS##_2, folder, folder, path, flags);                                               \
+    }                                                                                                        \
+    int creat##BITS(const char *path, mode_t mode) {                                                         \
+        int flags = CREATING;                                                                                \
+        OPEN(creat##BITS, AT_FDCWD, path, mode);                                                             \
+    }                                                                                                        \
+    FILE *fopen##BITS(const char *path, const char *mode) {                                                  \
+        before_open(AT_FDCWD, path, flags_of(mode));                                                         \
+        return REAL(fopen##BITS)(path, mode);                                                                \
+    }                                                                                                        \
+    FILE *freopen##BITS(const char *path, const char *mode, FILE *stream) {                                  \
+        before_open(AT_FDCWD, path, flags_of(mode));                                                         \
+        return REAL(freopen##BITS)(path, mode, stream);                                                      \
+    }                                                                                                        \
+    int truncate##BITS(const char *path, off##BITS##_t size) {                                               \
+        before_open(AT_FDCWD, path, O_WRONLY);                                                               \
+        return REAL(truncate##BITS)(path, size);                                                             \
+    }
+
+DEFINE_OPENERS()
+DEFINE_OPENERS(64)
+
+int posix_spawn_file_actions_addopen(
+    posix_spawn_file_actions_t *actions, int descriptor, const char *path, int flags, mode_t mode) {
+    before_open(AT_FDCWD, path, flags);
+    return REAL(posix_spawn_file_actions_addopen)(actions, descriptor, path, flags, mode);
+}
+
+/* Looking at a link, and listing a folder. */
+
+#define LOOK(name, folder, flags, ...)                                                                       \
+    char target[PATH_MAX];                                                                                   \
+    if (flags & AT_SYMLINK_NOFOLLOW) path = seen_through(folder, path, target);                              \
+    return IF_THERE(name, __VA_ARGS__)
+
+#define DEFINE_LOOKERS(BITS)                                                                                 \
+    int lstat##BITS(const char *path, struct stat##BITS *status) {                                           \
+        LOOK(lstat##BITS, AT_FDCWD, AT_SYMLINK_NOFOLLOW, path, status);                                      \
+    }                                                                                                        \
+    int fstatat##BITS(int folder, const char *path, struct stat##BITS *status, int flags) {                  \
+        LOOK(fstatat##BITS, folder, flags, folder, path, status, flags);                                     \
+    }                                                                                                        \
+    int __lxstat##BITS(int version, const char *path, struct stat##BITS *status) {                           \
+        LOOK(__lxstat##BITS, AT_FDCWD, AT_SYMLINK_NOFOLLOW, version, path, status);                          \
+    }                                                                                                        \
+    int __fxstatat##BITS(int version, int folder, const char *path, struct stat##BITS *status, int flags) {  \
+        LOOK(__fxstatat##BITS, folder, flags, version, folder, path, status, flags);                         \
+    }                                                                                                        \
+    struct dirent##BITS *readdir##BITS(DIR *listing) {                                                       \
+        struct dirent##BITS *entry;                                                                          \
+        do entry = REAL(readdir##BITS)(listing);                                                             \
+        while (entry && !is_listed(listing, entry->d_name, &entry->d_type));                                 \
+        return entry;                                                                                        \
+    }
+
+DEFINE_LOOKERS()
+DEFINE_LOOKERS(64)
+
+int statx(int folder, const char *path, int flags, unsigned wanted, struct statx *status) {
+    LOOK(statx, folder, flags, folder, path, flags, wanted, status);
+}
+
+ssize_t readlink(const char *path, char *text, size_t room) {
+    char target[PATH_MAX];
+    return REAL(readlink)(users_link(AT_FDCWD, path, target), text, room);
+}
+
+ssize_t readlinkat(int folder, const char *path, char *text, size_t room) {
+    char target[PATH_MAX];
+    return REAL(readlinkat)(folder, users_link(folder, path, target), text, room);
+}
+
+/* Linking, renaming and removing. */
+
+int link(const char *path, const char *to) {
+    char target[PATH_MAX];
+    before_open(AT_FDCWD, to, LINKING);
+    return REAL(link)(seen_through(AT_FDCWD, path, target), to);
+}
+
+int linkat(int folder, const char *path, int to_folder, const char *to, int flags) {
+    char target[PATH_MAX];
+    before_open(to_folder, to, LINKING);
+    return REAL(linkat)(folder, seen_through(folder, path, target), to_folder, to, flags);
+}
+
+int rename(const char *path, const char *to) {
+    before_rename(AT_FDCWD, path, AT_FDCWD, to, 0);
+    return REAL(rename)(path, to);
+}
+
+int renameat(int folder, const char *path, int to_folder, const char *to) {
+    before_rename(folder, path, to_folder, to, 0);
+    return REAL(renameat)(folder, path, to_folder, to);
+}
+
+int renameat2(int folder, const char *path, int to_folder, const char *to, unsigned flags) {
+    before_rename(folder, path, to_folder, to, flags);
+    return IF_THERE(renameat2, folder, path, to_folder, to, flags);
+}
+
+int unlink(const char *path) {
+    before_remove(AT_FDCWD, path);
+    return REAL(unlink)(path);
+}
+
+int remove(const char *path) {
+    before_remove(AT_FDCWD, path);
+    return REAL(remove)(path);
+}
+
+int unlinkat(int folder, const char *path, int flags) {
+    before_remove(folder, path);
+    if (!REAL(unlinkat)(folder, path, flags)) return 0;
+    return flags & AT_REMOVEDIR ? remove_linked_folder(folder, path) : -1;
+}
+
+int rmdir(const char *path) { return REAL(rmdir)(path) ? remove_linked_folder(AT_FDCWD, path) : 0; }
+
+/* Starting a program. */
+
+#define START(name, ...)                                                                                     \
+    char *entries[count_of(environment) + 3], libraries[room_for_libraries(environment)];                    \
+    before_start(program, arguments);                                                                        \
+    return REAL(name)(__VA_ARGS__, arguments, guarded(environment, entries, libraries))
+
+int execve(const char *program, char *const *arguments, char *const *environment) { START(execve, program); }
+int execvpe(const char *program, char *const *arguments, char *const *environment) { START(execvpe, program); }
+int execv(const char *program, char *const *arguments) { return execve(program, arguments, environ); }
+int execvp(const char *program, char *const *arguments) { return execvpe(program, arguments, environ); }
+
+int posix_spawn(pid_t *child, const char *program, const posix_spawn_file_actions_t *actions,
+                const posix_spawnattr_t *attributes, char *const *arguments, char *const *environment) {
+    START(posix_spawn, child, program, actions, attributes);
+}
+
+int posix_spawnp(pid_t *child, const char *program, const posix_spawn_file_actions_t *actions,
+                 const posix_spawnattr_t *attributes, char *const *arguments, char *const *environment) {
+    START(posix_spawnp, child, program, actions, attributes);
+}

@@ -1,0 +1,49 @@
+/* The library that every program of a task loads through LD_PRELOAD. scripts/build_hook.py compiles it.
+ *
+ * calls.c stands before the C library's functions. It has questions.c ask the supervisor first, and links.c hide the
+ * mirror's links. All of this may run in a signal handler, after vfork, or inside an allocator. So it takes no lock,
+ * allocates nothing, and keeps errno.
+ */
+
+#define _GNU_SOURCE
+#undef _FORTIFY_SOURCE   /* which would define open() in the headers */
+#undef _FILE_OFFSET_BITS /* which would rename it */
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stddef.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static inline int starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
+
+static inline int ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
+}
+
+/* A `folder` is the descriptor from which a relative path starts, as in openat. */
+
+#pragma GCC visibility push(hidden)
+
+int read_settings(void);
+void before_open(int folder, const char *path, int flags);
+void before_rename(int folder, const char *path, int to_folder, const char *to, int flags);
+void before_remove(int folder, const char *path);
+void before_start(const char *program, char *const *arguments);
+size_t count_of(char *const *texts);
+size_t room_for_libraries(char *const *environment);
+char *const *guarded(char *const *environment, char **entries, char *libraries);
+
+void start_hiding_links(void);
+const char *seen_through(int folder, const char *path, char target[PATH_MAX]);
+const char *users_link(int folder, const char *path, char target[PATH_MAX]);
+const char *to_open(int folder, const char *path, int flags, char target[PATH_MAX]);
+int is_listed(DIR *listing, const char *name, unsigned char *type);
+int remove_linked_folder(int folder, const char *path);
+
+#pragma GCC visibility pop

@@ -1,0 +1,159 @@
+/* Asks the supervisor before a program writes a file, or reads one that may be another's. preload.py answers.
+ *
+ * If the supervisor is gone, every call simply goes on.
+ */
+
+#include "library.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#define SETTINGS "JAXHPC_PRELOAD="
+#define LIBRARIES "LD_PRELOAD="
+#define MOST_TEXTS 256
+
+static char settings_entry[3 * PATH_MAX], settings[3 * PATH_MAX];
+static const char *socket_name, *library, *checkpoint_words, *claims_folder;
+static long run_began;
+
+size_t count_of(char *const *texts) {
+    size_t count = 0;
+    while (texts && texts[count]) count++;
+    return count;
+}
+
+/* Unlike getenv, which bash replaces, this reads any environment. */
+static const char *value_in(char *const *environment, const char *start) {
+    for (; environment && *environment; environment++)
+        if (starts_with(*environment, start)) return *environment + strlen(start);
+    return NULL;
+}
+
+/* Reads what Preload.variables has written. Says whether this program is a part of a task. */
+int read_settings(void) {
+    const char *value = value_in(environ, SETTINGS);
+    if (!value || strlen(SETTINGS) + strlen(value) >= sizeof settings) return 0;
+    strcat(strcpy(settings_entry, SETTINGS), value);
+    char *rest = strcpy(settings, value);
+    const char *name = strsep(&rest, " ");
+    library = strsep(&rest, " ");
+    const char *digits = strsep(&rest, " ");
+    checkpoint_words = strsep(&rest, " ");
+    claims_folder = rest;
+    if (!claims_folder || strlen(name) > 100) return 0;
+    while (*digits >= '0') run_began = 10 * run_began + *digits++ - '0'; /* a new glibc renames strtol */
+    socket_name = name;
+    return 1;
+}
+
+enum action { OPEN, RENAME, REMOVE, START };
+
+struct question {
+    int action, flags;
+    int folders[2]; /* of the first two texts */
+};
+
+static void ask(struct question question, const char *const *texts) {
+    size_t count = count_of((char *const *)texts);
+    struct iovec parts[1 + count];
+    parts[0] = (struct iovec){&question, sizeof question};
+    for (size_t at = 0; at < count; at++) parts[1 + at] = (struct iovec){(void *)texts[at], strlen(texts[at]) + 1};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 1 + count};
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strcpy(address.sun_path + 1, socket_name);
+    size_t length = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(socket_name);
+
+    /* A signal must not let a call through, nor make one fail that could not fail before. */
+    long line = syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    char must_stop = 0;
+    if (line < 0) return;
+    if (TEMP_FAILURE_RETRY(syscall(SYS_connect, line, &address, length)) == 0 &&
+        TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, line, &message, MSG_NOSIGNAL)) > 0)
+        TEMP_FAILURE_RETRY(syscall(SYS_read, line, &must_stop, 1));
+    syscall(SYS_close, line);
+    if (must_stop) _exit(1);
+}
+
+static int may_be_guarded(const char *path) {
+    return socket_name && path && *path && !starts_with(path, "/dev/") && !starts_with(path, "/proc/") &&
+           !starts_with(path, "/sys/") && !strstr(path, "/site-packages/") && !strstr(path, "__pycache__/");
+}
+
+/* Spares the supervisor the reading of data, which is older than the run. */
+static int may_be_another_tasks(int folder, const char *path) {
+    struct stat status;
+    return *claims_folder && !access(claims_folder, F_OK) &&
+           !syscall(SYS_newfstatat, folder, path, &status, 0) && status.st_ctime >= run_began;
+}
+
+/* The words are separated by commas. One that starts with ^ counts only at the start of the last name. */
+static int has_checkpoint_word(const char *path) {
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    for (const char *next = checkpoint_words; *next; next += *next == ',') {
+        char word[32] = "";
+        size_t length = strcspn(next, ",");
+        memcpy(word, next, length < sizeof word ? length : sizeof word - 1);
+        if (*word == '^' ? !strncasecmp(name, word + 1, length - 1) : !!strcasestr(path, word)) return 1;
+        next += length;
+    }
+    return 0;
+}
+
+static int may_be_a_checkpoint(const char *path) {
+    char here[1024];
+    if (has_checkpoint_word(path)) return 1;
+    return *path != '/' && syscall(SYS_getcwd, here, sizeof here - 1) > 0 && has_checkpoint_word(strcat(here, "/"));
+}
+
+void before_open(int folder, const char *path, int flags) {
+    if (!may_be_guarded(path) || flags & (O_DIRECTORY | O_PATH)) return;
+    int error = errno, writes = flags & (O_WRONLY | O_RDWR);
+    if (writes || (!ends_with(path, ".py") && (may_be_a_checkpoint(path) || may_be_another_tasks(folder, path))))
+        ask((struct question){OPEN, flags, {folder}}, (const char *[]){path, NULL});
+    errno = error;
+}
+
+void before_rename(int folder, const char *path, int to_folder, const char *to, int flags) {
+    int error = errno;
+    if (path && *path && may_be_guarded(to))
+        ask((struct question){RENAME, flags, {folder, to_folder}}, (const char *[]){path, to, NULL});
+    errno = error;
+}
+
+void before_remove(int folder, const char *path) {
+    int error = errno;
+    if (may_be_guarded(path) && may_be_another_tasks(folder, path))
+        ask((struct question){REMOVE, 0, {folder}}, (const char *[]){path, NULL});
+    errno = error;
+}
+
+void before_start(const char *program, char *const *arguments) {
+    int error = errno, count = 2;
+    const char *search_path = value_in(environ, "PATH=");
+    const char *texts[MOST_TEXTS + 1] = {program, search_path ? search_path : ""};
+    while (arguments && *arguments && *++arguments && count < MOST_TEXTS) texts[count++] = *arguments;
+    /* Python tries each folder of PATH in turn. */
+    if (socket_name && program && count > 2 && (!strchr(program, '/') || !access(program, X_OK)))
+        ask((struct question){START, 0, {AT_FDCWD}}, texts);
+    errno = error;
+}
+
+size_t room_for_libraries(char *const *environment) {
+    const char *libraries = value_in(environment, LIBRARIES);
+    return sizeof LIBRARIES ":" + (libraries ? strlen(libraries) : 0) + (socket_name ? strlen(library) : 0);
+}
+
+/* Keeps a program guarded that is given its own environment or LD_PRELOAD, unless it is given other settings. */
+char *const *guarded(char *const *environment, char **entries, char *libraries) {
+    const char *its_settings = value_in(environment, SETTINGS), *its_libraries = value_in(environment, LIBRARIES);
+    if (!socket_name || (its_settings && strcmp(its_settings, settings_entry + strlen(SETTINGS)))) return environment;
+    size_t count = 0;
+    for (; environment && *environment; environment++)
+        if (!starts_with(*environment, LIBRARIES)) entries[count++] = *environment;
+    strcat(strcpy(libraries, LIBRARIES), its_libraries ? its_libraries : "");
+    if (!strstr(libraries, library)) strcat(strcat(libraries, its_libraries ? ":" : ""), library);
+    entries[count++] = libraries;
+    if (!its_settings) entries[count++] = settings_entry;
+    entries[count] = NULL;
+    return entries;
+}

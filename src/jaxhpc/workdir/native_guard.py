@@ -1,0 +1,171 @@
+"""Applies the guard's rules to what no audit hook sees: a shell, a compiled program, or a C library inside Python."""
+
+import os
+import re
+import shutil
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jaxhpc._util.locks import in_turn
+from jaxhpc.workdir.claims import OPENED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
+from jaxhpc.workdir.guard import Guard
+from jaxhpc.workdir.lineage import is_named_like_a_checkpoint
+from jaxhpc.workdir.links import real_path, state_of, target_of
+
+_LARGEST_COPY_IN_DOUBT = 2**23
+_MOST_CLAIMS_ELSEWHERE = 1000
+"""Each is a file in the run folder, and a task may be unpacking a data set."""
+_NO_REPLACE = 1
+_DATABASE, _BESIDE_A_DATABASE = re.compile(r"\.(db|sqlite3?)$"), re.compile(r"-(journal|wal|shm)$")
+_START_OTHERS = ("uv", "uvx", "pixi", "micromamba")
+"""These may be statically linked, but their arguments are those of another program."""
+_CLEAN_CONTAINER = {"--cleanenv", "-e", "--containall", "-C", "--compat"}
+_HDF5, _ELF, _NAMES_A_LOADER = b"\x89HDF", b"\x7fELF\x02\x01", 3
+
+
+class Stopped(Exception):
+    pass
+
+
+class NativeGuard(Guard):
+    """The guard as it runs in the supervisor. Every path that it is given is absolute."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__(settings)
+        self.reason: str | None = None
+        """Why the task must stop, if it must."""
+        self._in_doubt: dict[str, str] = {}
+        """The state of each path that the task has opened in place, and may or may not write."""
+        self._claimed_elsewhere: set[str] = set()
+
+    def on_open(self, path: str, flags: int) -> None:
+        path = self._locate(path)
+        may_only_read = flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND | os.O_EXCL)
+        if may_only_read and self._is_of_a_database(path):
+            return
+        if may_only_read and os.path.isfile(path):  # as Fortran and HDF5 open any file
+            self._before_any_use(path)
+            return
+        self._on_open(path, None, flags)
+        if flags & (os.O_WRONLY | os.O_RDWR) and not (flags & os.O_APPEND or self._cannot_write(path, flags)):
+            self._claim_elsewhere(real_path(path))
+
+    def on_rename(self, source: str, to: str, flags: int) -> None:
+        if not (flags & _NO_REPLACE and os.path.lexists(to)):  # mv tries that first, also on a folder
+            self._on_rename(source, to)
+            if not os.path.isdir(to):
+                self._claim_elsewhere(self._locate(to))
+
+    def on_remove(self, path: str) -> None:
+        self._on_remove(path)
+
+    def on_start(self, folder: str, program: str, search_path: str, arguments: Sequence[str]) -> None:
+        """Guards each path among the arguments of a program that will not load the library."""
+        file = os.path.join(folder, program) if "/" in program else shutil.which(program, path=search_path)
+        if not (file and _lacks_the_library(file, arguments)):
+            return
+        for word in (word for word in arguments if "=" in word or not word.startswith("-")):
+            with suppress(OSError):
+                path = self._locate(os.path.join(folder, word.rpartition("=")[2]))
+                if os.path.isdir(path):
+                    self._before_reading(path)
+                else:
+                    self._before_any_use(path)
+
+    def _is_of_a_database(self, path: str) -> bool:
+        database = _BESIDE_A_DATABASE.sub("", real_path(path))
+        return bool(_DATABASE.search(database)) or database in read_list(self._settings["databases"])
+
+    def _claim_elsewhere(self, real: str) -> None:
+        """Stops the task before it overwrites another's file in any folder outside the project, whatever its name."""
+        is_known = real in self._claimed_elsewhere or not self._settings["is_sweep"]
+        if is_known or self._scope.is_guarded(real) or not self._scope.may_be_an_output(real):
+            return
+        claim = self._claims.on(real)
+        if (
+            claim and claim.task != self._task and os.path.isfile(real)
+        ):  # or else it was on another node's disk
+            self._stop("overwrite", real, claim)
+        if len(self._claimed_elsewhere) < _MOST_CLAIMS_ELSEWHERE:
+            self._claimed_elsewhere.add(real)
+            if not claim:
+                claim = self._claims.take(Claim(real, self._task, WRITTEN))
+                if claim.task != self._task:  # both are about to make it
+                    self._stop("overwrite", real, claim)
+
+    def _before_any_use(self, path: str) -> None:
+        """Lets tasks use one file while none of them changes it. A linked one is copied, if that costs little."""
+        real, target, is_sweep = real_path(path), target_of(path), self._settings["is_sweep"]
+        exists = os.path.exists(real)
+        if exists and not _starts_with(real, _HDF5):  # HDF5 also opens a file in this way to replace it
+            self._on_open(path, None, os.O_RDONLY)
+        if exists and not os.access(real, os.W_OK):
+            return
+        is_anothers = target and target != path[len(self._root) :]
+        if is_anothers or (target and is_sweep and os.path.getsize(real) <= _LARGEST_COPY_IN_DOUBT):
+            self._before_writing(path, os.O_RDWR)
+        elif self._scope.is_guarded(real):
+            self._in_doubt.setdefault(real, state_of(real))
+            if is_sweep:
+                self._before_reading(path)
+                claim = self._claims.take(Claim(real, self._task, OPENED, state_of(real)))
+                if claim.kind == OPENED and claim.task != self._task:
+                    self._claims.replace(Claim(real, SEVERAL, OPENED, claim.detail))
+
+    def _copy_for_the_task(self, path: str, target: str, flags: int) -> None:
+        with in_turn(Path(self._settings["scratch"], "copying")):  # all ranks may open one file together
+            if target_of(path):
+                super()._copy_for_the_task(path, target, flags)
+
+    def at_end(self) -> None:
+        """Looks at the paths that were in doubt. The task fails if one has changed that another task had too."""
+        for real, state in self._in_doubt.items():
+            with suppress(Stopped, OSError):
+                self._settle(real, state)
+
+    def _settle(self, real: str, state: str) -> None:
+        claim = self._claims.on(real)
+        if state_of(real) == state:
+            if claim and (claim.kind, claim.task) == (OPENED, self._task):
+                self._claims.release(real)
+            return
+        if not state:
+            add_to_list(self._claims.list_of_new_files(self._task), real)
+        if is_named_like_a_checkpoint(self._scope.own_part(real)):
+            self._lineage.add(real)
+        if claim and claim.task != self._task:
+            self._end_task(
+                f"It opened {real} for update, as another task did, and the file has changed. So its result may be "
+                f"wrong. {self._remedy(real)}"
+            )
+
+    def _end_task(self, reason: str) -> NoReturn:
+        self.reason = self.reason or reason
+        raise Stopped
+
+
+def _starts_with(file: str, start: bytes) -> bool:
+    if not os.path.isfile(file):  # reading a pipe would wait
+        return False
+    with open(file, "rb", buffering=0) as opened:
+        return opened.read(len(start)) == start
+
+
+def _lacks_the_library(program: str, arguments: Sequence[str]) -> bool:
+    name = os.path.basename(program)
+    if name in ("apptainer", "singularity"):
+        return not _CLEAN_CONTAINER.isdisjoint(arguments)
+    return name in ("docker", "podman") or (name not in _START_OTHERS and _is_static(program))
+
+
+def _is_static(program: str) -> bool:
+    """Says whether a file is a 64-bit program whose header names no loader."""
+    if not _starts_with(program, _ELF):
+        return False
+    with open(program, "rb") as file:
+        table, size, count = struct.unpack("<32xQ14xHH", file.read(58))
+        file.seek(table)
+        return all(file.read(size)[:4] != struct.pack("<I", _NAMES_A_LOADER) for _ in range(count))

@@ -1,0 +1,70 @@
+"""Says which paths the guard keeps apart, and which the tasks of a run are meant to use together.
+
+Like guard.py, it is loaded in every Python of a task, and uses only the standard library.
+"""
+
+from __future__ import annotations
+
+import os
+
+from .links import is_within
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_WORDS_FOR_OUTPUTS = {"out", "output", "result", "checkpoint", "ckpt", "experiment"}
+_OF_TOOLS = (".git", ".hg", ".dvc", ".venv", ".pixi", "__pycache__")
+_OF_JAXS_CACHE = ("-cache", "-atime")
+_OF_LOCKS = (".lock", "_lock", "-lock", ".lck", ".lockfile", "/lock", "/lock.mdb")
+
+
+class Scope:
+    """`settings` are those that mirror.py writes. Every path is absolute."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def is_guarded(self, path: str) -> bool:
+        """Says whether a task may neither read nor overwrite what another has written there."""
+        if self._is_shared(path):
+            return False
+        if is_within(path, self._settings["guarded"]):
+            return True
+        words = self.own_part(path).lower().translate(str.maketrans("_-.", "///")).split("/")
+        return any(word.rstrip("s") in _WORDS_FOR_OUTPUTS for word in words) and not self._is_a_cache(path)
+
+    def may_be_an_output(self, path: str) -> bool:
+        """Judges any other path. It may be a download, which all may read. But no task may overwrite another's."""
+        temporary = self._settings["temporary"]
+        shared_part = os.path.commonpath([path, self._settings["start"]])
+        is_the_nodes = any(is_within(path, [top]) and is_within(top, [shared_part]) for top in temporary)
+        return not (is_the_nodes or self._is_shared(path) or self._is_a_cache(path))
+
+    def own_part(self, path: str) -> str:
+        """Cuts off the folders that a path shares with the starting folder, since their names say nothing of it."""
+        return path[len(os.path.commonpath([path, self._settings["start"]])) :]
+
+    def _is_shared(self, path: str) -> bool:
+        """Says whether the user shares a path, or a tool that lets many use it at once."""
+        if is_within(path, self._settings["free"]) or is_a_lock(path) or path.endswith(_OF_JAXS_CACHE):
+            return True
+        folders = self.own_part(path).split("/")[:-1]
+        is_hidden_at_home = path.startswith(f"{self._settings['home']}/.") and any(
+            f[:1] == "." for f in folders
+        )
+        return is_hidden_at_home or any(
+            name in _OF_TOOLS or name.startswith("xla_gpu_") or (name[:1] == "." and "cache" in name)
+            for name in folders
+        )
+
+    def _is_a_cache(self, path: str) -> bool:
+        """Judges a path outside the project."""
+        names = self.own_part(path).lower().split("/")
+        return path.startswith(("/dev/", "/proc/")) or any(
+            name.startswith(".") or name.endswith(("cache", "caches", "site-packages")) for name in names
+        )
+
+
+def is_a_lock(path: str) -> bool:
+    return path.lower().endswith(_OF_LOCKS)
