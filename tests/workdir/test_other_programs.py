@@ -287,3 +287,13 @@ def test_tasks_that_start_together_append_to_one_new_file():
     code += '[ "$2" = 1 ] || until [ -e PROJECT/logs/all ]; do sleep 0.01; done; echo "$2" >> logs/all'
     finished(shell(code.replace("PROJECT", str(Path.cwd())), "--sweep=x=1,5"))
     assert sorted(Path("logs/all").read_text().split()) == ["1", "5"]
+
+
+def test_unpacking_a_data_set_outside_the_project_leaves_few_claims():
+    for top in ("a", "b"):
+        crowd(f"data/{top}")
+    Path("../node").mkdir()
+    code = f'set -e; cp -r data "$TMPDIR/results-$2"; cp -r data "{Path("..").resolve()}/unpacked-$2"'
+    name = shell(code, *IN_TURN, f"--env=TMPDIR={Path('../node').resolve()}")
+    finished(name)
+    assert len(list(Path("runs", name, "claims").iterdir())) == 2 * 2 * 20

@@ -4,7 +4,6 @@ import marshal
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -59,6 +58,12 @@ def _parents(path: str) -> Iterator[str]:
     while path != "/":
         path = os.path.dirname(path)
         yield path
+
+
+def _temporary_folders() -> list[str]:
+    """Lists the folders that belong to the node, with the job's own first."""
+    folders = [*map(os.environ.get, ["SLURM_TMPDIR", "TMPDIR"]), "/tmp", "/var/tmp", "/run"]
+    return [os.path.realpath(folder) for folder in folders if folder]
 
 
 def folders_below(top: str, most: int) -> tuple[list[str], int] | None:
@@ -391,7 +396,7 @@ class Mirror:
             "output": str(self._folders.output),
             "start": plan.start,
             "home": os.path.realpath(os.path.expanduser("~")),
-            "temporary": list(map(os.path.realpath, ["/tmp", "/var/tmp", "/run", tempfile.gettempdir()])),
+            "temporary": _temporary_folders(),
             "is_sweep": plan.is_sweep,
             "run_began": int(plan.run_began),
             "claims": self._claims.folder,

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from jaxhpc.workdir.lineage import is_named_like_a_checkpoint
 from jaxhpc.workdir.links import real_path, state_of, target_of
 
 _LARGEST_COPY_IN_DOUBT = 2**23
-_MOST_CLAIMS_ELSEWHERE = 1000
+_MOST_CLAIMS_ELSEWHERE, _MOST_IN_ONE_FOLDER = 200, 20
 """Each is a file in the run folder, and a task may be unpacking a data set."""
 _NO_REPLACE = 1
 _DATABASE, _BESIDE_A_DATABASE = re.compile(r"\.(db|sqlite3?)$"), re.compile(r"-(journal|wal|shm)$")
@@ -39,7 +40,8 @@ class NativeGuard(Guard):
         """Why the task must stop, if it must."""
         self._in_doubt: dict[str, str] = {}
         """The state of each path that the task has opened in place, and may or may not write."""
-        self._claimed_elsewhere: set[str] = set()
+        self._claims_elsewhere = Counter[str]()
+        """By folder."""
 
     def on_open(self, path: str, flags: int) -> None:
         path = self._locate(path)
@@ -81,20 +83,22 @@ class NativeGuard(Guard):
 
     def _claim_elsewhere(self, real: str) -> None:
         """Stops the task before it overwrites another's file in any folder outside the project, whatever its name."""
-        is_known = real in self._claimed_elsewhere or not self._settings["is_sweep"]
-        if is_known or self._scope.is_guarded(real) or not self._scope.may_be_an_output(real):
-            return
-        claim = self._claims.on(real)
         if (
-            claim and claim.task != self._task and os.path.isfile(real)
-        ):  # or else it was on another node's disk
+            not self._settings["is_sweep"]
+            or self._scope.is_guarded(real)
+            or not self._scope.may_be_an_output(real)
+        ):
+            return
+        folder, counts = os.path.dirname(real), self._claims_elsewhere
+        claim = self._claims.on(real) if os.path.isfile(real) else None
+        if not claim and counts[folder] < _MOST_IN_ONE_FOLDER and counts.total() < _MOST_CLAIMS_ELSEWHERE:
+            counts[folder] += 1
+            earlier = self._claims.on(real)  # of a file that is gone, or is on another node's disk
+            if earlier and earlier.task != self._task and not os.path.isfile(real):
+                self._claims.release(real)
+            claim = self._claims.take(Claim(real, self._task, WRITTEN))
+        if claim and claim.task != self._task:
             self._stop("overwrite", real, claim)
-        if len(self._claimed_elsewhere) < _MOST_CLAIMS_ELSEWHERE:
-            self._claimed_elsewhere.add(real)
-            if not claim:
-                claim = self._claims.take(Claim(real, self._task, WRITTEN))
-                if claim.task != self._task:  # both are about to make it
-                    self._stop("overwrite", real, claim)
 
     def _before_any_use(self, path: str) -> None:
         """Lets tasks use one file while none of them changes it. A linked one is copied, if that costs little."""

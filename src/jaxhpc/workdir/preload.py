@@ -17,6 +17,7 @@ from importlib.machinery import PathFinder
 from jaxhpc._util.environment import PRELOAD
 from jaxhpc.workdir.guard import read_settings
 from jaxhpc.workdir.lineage import FIRST_WORDS, MARKS
+from jaxhpc.workdir.links import is_within
 from jaxhpc.workdir.native_guard import NativeGuard, Stopped
 
 # As in native/questions.c.
@@ -77,10 +78,15 @@ class Preload:
         settings = self._settings
         words = [] if settings["trusted_runs"] is None else [*MARKS, *(f"^{word}" for word in FIRST_WORDS)]
         claims = settings["claims"] if settings["is_sweep"] else ""
+        temporary = settings["temporary"][0]
+        holds_ours = any(is_within(path, [temporary]) for path in [*settings["guarded"], settings["root"]])
+        on_node = "" if holds_ours or " " in temporary else f"{temporary}/"
         # AddressSanitizer would refuse to start after another library.
         for_sanitizer = ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")]
         return {
-            PRELOAD: " ".join([self._name, library, str(settings["run_began"]), ",".join(words), claims]),
+            PRELOAD: " ".join(
+                [self._name, library, str(settings["run_began"]), ",".join(words), on_node, claims]
+            ),
             "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), library])),
             "ASAN_OPTIONS": ":".join(filter(None, for_sanitizer)),
         }

@@ -28,6 +28,16 @@ static inline int ends_with(const char *text, const char *end) {
 
 /* A `folder` is the descriptor from which a relative path starts, as in openat. */
 
+/* Writes a folder's path and a slash. The path is cut if there is no room, and empty if it is not known. */
+static inline char *find_folder(int folder, char *path, size_t room) {
+    char link[32] = "/proc/self/cwd", digits[12] = "", *first = digits + 11;
+    for (int rest = folder; rest >= 0; rest = rest >= 10 ? rest / 10 : -1) *--first = '0' + rest % 10;
+    if (folder >= 0) strcat(strcpy(link, "/proc/self/fd/"), first);
+    long length = syscall(SYS_readlinkat, AT_FDCWD, link, path, room - 2);
+    strcpy(path + (length < 0 ? 0 : length), length < 0 ? "" : "/");
+    return path;
+}
+
 #pragma GCC visibility push(hidden)
 
 int read_settings(void);

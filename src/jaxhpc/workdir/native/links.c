@@ -45,11 +45,8 @@ const char *users_link(int folder, const char *path, char target[PATH_MAX]) {
 }
 
 static void note_the_way_back(int folder, const char *target) {
-    char descriptor[32] = "/proc/self/cwd", digits[12] = "", *first = digits + 11;
-    for (int rest = folder; rest >= 0; rest = rest >= 10 ? rest / 10 : -1) *--first = '0' + rest % 10;
-    if (folder >= 0) strcat(strcpy(descriptor, "/proc/self/fd/"), first);
-    long length = syscall(SYS_readlinkat, AT_FDCWD, descriptor, came_from, sizeof came_from - 1);
-    came_from[length < 0 || syscall(SYS_newfstatat, AT_FDCWD, target, &entered, 0) ? 0 : length] = '\0';
+    find_folder(folder, came_from, sizeof came_from);
+    if (syscall(SYS_newfstatat, AT_FDCWD, target, &entered, 0)) *came_from = '\0';
 }
 
 static int is_the_entered(int folder) {

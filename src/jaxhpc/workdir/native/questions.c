@@ -13,7 +13,7 @@
 #define MOST_TEXTS 256
 
 static char settings_entry[3 * PATH_MAX], settings[3 * PATH_MAX];
-static const char *socket_name, *library, *checkpoint_words, *claims_folder;
+static const char *socket_name, *library, *checkpoint_words, *node_folder, *claims_folder;
 static long run_began;
 
 size_t count_of(char *const *texts) {
@@ -39,6 +39,7 @@ int read_settings(void) {
     library = strsep(&rest, " ");
     const char *digits = strsep(&rest, " ");
     checkpoint_words = strsep(&rest, " ");
+    node_folder = strsep(&rest, " ");
     claims_folder = rest;
     if (!claims_folder || strlen(name) > 100) return 0;
     while (*digits >= '0') run_began = 10 * run_began + *digits++ - '0'; /* a new glibc renames strtol */
@@ -99,17 +100,26 @@ static int has_checkpoint_word(const char *path) {
     return 0;
 }
 
-static int may_be_a_checkpoint(const char *path) {
-    char here[1024];
-    if (has_checkpoint_word(path)) return 1;
-    return *path != '/' && syscall(SYS_getcwd, here, sizeof here - 1) > 0 && has_checkpoint_word(strcat(here, "/"));
+static int may_be_a_checkpoint(int folder, const char *path) {
+    char start[1024];
+    return has_checkpoint_word(path) || (*path != '/' && has_checkpoint_word(find_folder(folder, start, sizeof start)));
+}
+
+/* Spares the supervisor the unpacking of a data set on the node's own disk. Such a call can overwrite nothing. */
+static int is_new_on_the_node(int folder, const char *path, int flags) {
+    char start[1024];
+    if (!(flags & O_EXCL) || !*node_folder || strstr(path, "../")) return 0;
+    return starts_with(*path == '/' ? path : find_folder(folder, start, sizeof start), node_folder);
 }
 
 void before_open(int folder, const char *path, int flags) {
     if (!may_be_guarded(path) || flags & (O_DIRECTORY | O_PATH)) return;
-    int error = errno, writes = flags & (O_WRONLY | O_RDWR);
-    if (writes || (!ends_with(path, ".py") && (may_be_a_checkpoint(path) || may_be_another_tasks(folder, path))))
-        ask((struct question){OPEN, flags, {folder}}, (const char *[]){path, NULL});
+    int error = errno, must_ask;
+    if (flags & (O_WRONLY | O_RDWR))
+        must_ask = !is_new_on_the_node(folder, path, flags);
+    else
+        must_ask = !ends_with(path, ".py") && (may_be_a_checkpoint(folder, path) || may_be_another_tasks(folder, path));
+    if (must_ask) ask((struct question){OPEN, flags, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
 
