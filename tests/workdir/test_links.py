@@ -1,14 +1,18 @@
 """No program takes a link of the working folder for the data itself."""
 
+import json
 import os
 import shutil
+import sqlite3
+import sys
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from support import crowd, finished, run, script, submit, write
 
-ALONE_AND_IN_A_SWEEP = pytest.mark.parametrize("sweep", [[], ["--sweep=x=1,5"]])
+ALONE_AND_IN_A_SWEEP = pytest.mark.parametrize("sweep", [[], ["--sweep=x=1,5", "--max-running=1"]])
 LOOKS = """
 find data small table.txt -type f | sort
 find . -path ./runs -prune -o -name '*.deep' -print | sort
@@ -93,3 +97,93 @@ def test_a_link_that_every_task_renews_in_the_project_gives_no_warning():
     code = 'mkdir "logs/$2"; rm logs/latest; ln -s "$2" logs/latest'
     tasks = finished(submit(write("s.sh", code), "--sweep=x=1,5", "--max-running=1"))
     assert not any(task["warnings"] for task in tasks) and Path("logs/latest").readlink() == Path("5")
+
+
+IN_PYTHON = """
+import shutil, tarfile
+def regular(top): return sorted(e.name for e in os.scandir(top) if e.is_file(follow_symlinks=False))
+found = [regular("."), regular("checkpoints"), os.lstat("model.pt").st_size, os.readlink("checkpoints/latest")]
+found.append(os.path.realpath("checkpoints/latest") == os.path.abspath("checkpoints/c2.pt"))
+found.append(os.path.getmtime("config.json"))
+shutil.copytree(".", "stage", symlinks=True, ignore=shutil.ignore_patterns("runs", "stage", "new-*"))
+shutil.rmtree("stage/data/sub"); Path("stage/data/1.npy").write_text("edited")
+os.link("model.pt", "best.pt"); Path("draft").write_text("new"); os.replace("draft", "model.pt")
+with tarfile.open("a.tar", "w") as archive:
+    archive.add("best.pt", f"data/new-{x}")
+tarfile.open("a.tar").extractall(filter="data")
+os.chdir("data/sub"); os.chdir("../..")
+report(found=found, best=open("best.pt").read(), unpacked=open(f"data/new-{x}").read())
+"""
+
+
+@ALONE_AND_IN_A_SWEEP
+def test_python_gives_the_same_answers_as_by_hand(sweep):
+    crowd("data"), crowd("data/sub"), write("model.pt", "old"), write("checkpoints/c2.pt", "")
+    Path("checkpoints/latest").symlink_to("c2.pt")
+    os.utime(write("config.json", "{}"), (10**9, 10**9))
+    script("s.py", IN_PYTHON)
+    run(sys.executable, "s.py", cwd=shutil.copytree(".", "../by-hand", symlinks=True))
+    for task in finished(submit("s.py", *sweep)):
+        assert task["result"] == json.loads(Path("../by-hand/result.json").read_text())
+        assert Path(task["folder"], "best.pt").read_text() == "old"
+    assert Path("data/1.npy").read_text() == "" and Path("data/sub/1.npy").exists()
+
+
+def test_a_hard_link_gets_the_projects_file_and_not_one_that_another_task_has_put_there(project):
+    write("model.pt", "old")
+    waiting = f"touch {project}/../waits; until [ $(stat -c %s {project}/model.pt) = 1 ]; do sleep 0.05; done"
+    first = f"until [ -e {project}/../waits ]; do sleep 0.05; done; printf 1 > model.pt"
+    code = f'if [ "$2" = 1 ]; then {first}; else {waiting}; ln model.pt best.pt; fi'
+    second = finished(submit(write("s.sh", code), "--sweep=x=1,5"))[1]
+    assert Path(second["folder"], "best.pt").read_text() == "old"
+
+
+def test_pruning_by_real_paths_keeps_the_latest_checkpoint_and_a_link_from_pwd_outlasts_the_task():
+    write("checkpoints/c1.pt", "")
+    code = """set -e
+        printf 2 > checkpoints/c2.pt; ln -sfn "$PWD/checkpoints/c2.pt" checkpoints/latest
+        printf own > own; ln -s "$PWD/own" alias; ln -s "$PWD/own" checkpoints/own
+        find "$PWD/checkpoints" -name '*.pt' ! -path "$(realpath checkpoints/latest)" -delete
+    """
+    (task,) = finished(submit(write("s.sh", code)))
+    assert not Path("checkpoints/c1.pt").exists() and Path("checkpoints/latest").read_text() == "2"
+    assert Path(task["folder"], "alias").read_text() == Path("checkpoints/own").read_text() == "own"
+
+
+@pytest.mark.parametrize("name", ["study.db", "study"])
+def test_a_database_can_be_copied_and_keeps_its_journal_beside_it(name, project):
+    with closing(sqlite3.connect(name)) as study:
+        study.executescript("create table t (x); insert into t values (1)")
+    code = f"""
+        import sqlite3
+        os.system("cp -a {name} copy.db")
+        sqlite3.connect("copy.db").executescript("delete from t")
+        (study := sqlite3.connect("{name}")).execute("insert into t values (2)")
+        report(rows=len(study.execute("select * from t").fetchall()), beside=os.path.exists("{project / name}-journal"))
+    """
+    assert finished(submit(script("s.py", code)))[0]["result"] == {"rows": 2, "beside": True}
+
+
+def test_a_task_that_deletes_another_tasks_mirror_or_is_asked_to_take_down_its_own_spares_the_project(
+    project,
+):
+    write("data/a", "")
+    code = f"""
+        import shutil
+        from jaxhpc.workdir import folders, links, outputs
+        os.mkdir("{project}/../left"); links.link("{project}/data", "{project}/../left/data")
+        shutil.rmtree("{project}/../left")
+        outputs.take_down(folders.mirror_of(Path.cwd()))
+    """
+    finished(submit(script("s.py", code)))
+    assert Path("data/a").exists()
+
+
+def test_without_the_library_pythons_walks_still_find_the_data():
+    write("data/deep/a.txt", "")
+    script(
+        "s.py",
+        "report(found=[len(list(Path().rglob('a.txt'))), sum('a.txt' in n for *_, n in os.walk('.'))])",
+    )
+    (task,) = finished(submit(write("s.sh", "JAXHPC_PRELOAD= LD_PRELOAD= python s.py")))
+    assert task["result"] == {"found": [1, 1]}

@@ -9,12 +9,14 @@ import sys
 import typer
 
 from jaxhpc import __version__
+from jaxhpc._util.environment import PRELOAD
 from jaxhpc._util.messages import say
 from jaxhpc.cli import cleaning, course, doctor, forwarding, preflight, runs, submitting, watching
 from jaxhpc.cli.forwarding import Forwarded, ForwardedWithArguments
 from jaxhpc.cli.options import ArgumentsAfterDashes, Verbose, with_submit_options, with_verbose
 from jaxhpc.errors import JaxhpcError, explained
 from jaxhpc.submission.options import BY_NAME, OPTIONS, REQUEST
+from jaxhpc.workdir.links import show_links
 
 app = typer.Typer(
     help="Learn JAX from notebooks, and run it on HTCondor and Slurm GPU nodes.",
@@ -78,6 +80,8 @@ def main(arguments: list[str] | None = None, hands_over: bool | None = None) -> 
     The arguments are for a command from a laptop. If it `hands_over`, the laptop does the waiting and the saving.
     """
     atexit.register(gc.freeze)  # Python's last collection would be an eighth of a short command's time
+    if os.environ.get(PRELOAD):  # in a task, a path must still lead to the project itself
+        show_links()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a job's locale may be plain ASCII
     try:

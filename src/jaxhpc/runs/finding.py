@@ -17,6 +17,7 @@ from jaxhpc._util.text import counted, listed
 from jaxhpc.errors import BadInput, JaxhpcError, suggest
 from jaxhpc.runs.folder import IF_DELETED, Run
 from jaxhpc.runs.records import read_content
+from jaxhpc.workdir.links import real_path
 
 _TIME_STAMP = re.compile(r"-\d{8}-\d{6}")
 # A run's folder has its name, and then the time, or the id of a job that was submitted by hand.
@@ -180,7 +181,7 @@ def _has_name(name: str, word: str) -> bool:
 
 def folders_matching(pattern: str) -> list[Path]:
     """Lists the runs' folders that fit a pattern with a path, such as ../runs/rates*."""
-    paths = (Path(path).resolve() for path in glob.glob(str(typed_path(pattern))))
+    paths = (Path(real_path(path)) for path in glob.glob(str(typed_path(pattern))))
     return list(dict.fromkeys(filter(is_run, paths)))
 
 
@@ -226,7 +227,7 @@ def _find(word: str) -> list[Run]:
     inside = Path(word).absolute().parents if "/" in word and Path(word).exists() else ()
     for folder in (runs_folder() / word, Path(word).absolute(), *inside):
         if word and word != "last" and is_run(folder):
-            return [Run(folder.resolve())]
+            return [Run(Path(real_path(str(folder))))]
     if is_pattern(word) and "/" in word:
         return _oldest_first(folders_matching(word)) or _elsewhere(word)
     top, here = runs_folder(), run_names()
@@ -256,7 +257,7 @@ def _elsewhere(word: str) -> list[Run]:
     """Looks for a whole name in the nearby folders of runs. Failing that, it says where the run may be."""
     for folder in (runs / word for runs in nearby_runs_folders()):
         if word and is_run(folder):  # a whole name means one run, wherever it was submitted from
-            return [Run(folder.resolve())]
+            return [Run(Path(real_path(str(folder))))]
     if word and word != "last" and os.path.isdir(runs_folder() / word):
         raise BadInput(
             f"{runs_folder() / word} has no run.json of jaxhpc's. It is the output of `jaxhpc run` or of another "

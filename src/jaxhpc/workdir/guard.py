@@ -51,12 +51,16 @@ class Guard:
             "shutil.copyfile": lambda _, to: self._stop_showing(to),
             "shutil.move": self._on_move,
             "shutil.rmtree": self._on_rmtree,
-            "os.walk": lambda top, _, __, follows: None if follows else self._on_walk(top),
-            "os.fwalk": lambda top, *_: self._on_walk(top),
-            "pathlib.Path.walk": lambda top, *_: self._on_walk(top),
-            "pathlib.Path.rglob": lambda top, _: self._on_walk(top),
-            "pathlib.Path.glob": self._on_glob,
         }
+        if not os.environ.get("JAXHPC_PRELOAD"):  # as on macOS. Elsewhere native/links.c hides the links.
+            walks: dict[str, Callable[..., None]] = {
+                "os.walk": lambda top, _, __, follows: None if follows else self._on_walk(top),
+                "os.fwalk": lambda top, *_: self._on_walk(top),
+                "pathlib.Path.walk": lambda top, *_: self._on_walk(top),
+                "pathlib.Path.rglob": lambda top, _: self._on_walk(top),
+                "pathlib.Path.glob": self._on_glob,
+            }
+            self._handlers.update(walks)
 
     def install(self) -> None:
         handlers, busy = self._handlers, self._busy
@@ -260,7 +264,7 @@ class Guard:
     def _on_rmtree(self, path: Any, *_: object) -> None:
         """Replaces a link that is to be deleted by an empty folder.
 
-        rmtree refuses a link. The task gets the empty start that it wants, and the project keeps its files.
+        The task gets the empty start that it wants, and the project keeps its files.
         """
         folder = self._locate(path)
         if target_of(folder) and os.path.isdir(folder):

@@ -33,7 +33,7 @@ def state_of(path: str) -> str:
 
 
 def real_path(path: str) -> str:
-    """Does what os.path.realpath does, but has the kernel do it. A path in a mirror has many parts."""
+    """Does what os.path.realpath does, but has the kernel do it, which is quick and follows hidden links too."""
     try:
         opened = os.open(path, os.O_PATH)
     except AttributeError:  # not Linux
@@ -41,7 +41,10 @@ def real_path(path: str) -> str:
     except OSError:
         folder, name = os.path.split(path)
         is_new = folder and name not in ("", ".", "..") and not os.path.islink(path)
-        return os.path.join(real_path(folder), name) if is_new else os.path.realpath(path)
+        if not is_new:
+            return os.path.realpath(path)
+        inside = os.path.join(real_path(folder), name)
+        return target_of(inside) or inside
     try:
         return os.readlink(f"/proc/self/fd/{opened}")
     finally:
@@ -49,12 +52,19 @@ def real_path(path: str) -> str:
 
 
 def target_of(name: str, mark: str = LINK_MARK + "/") -> str | None:
-    """Returns where one of our links leads, or None for anything else."""
+    """Returns where one of our links leads, or None for anything else. `name` is absolute."""
     try:
-        target = os.readlink(name)
+        target = os.readlink(LINK_MARK + name)  # with the mark, native/links.c shows the link
     except OSError:
         return None
     return os.path.normpath(target) if target.startswith(mark) else None
+
+
+def show_links() -> None:
+    """Lets this process see the mirror's links, if it is in a task. native/links.c hides them from other programs."""
+    import ctypes
+
+    getattr(ctypes.CDLL(None), "jaxhpc_show_links", lambda: None)()
 
 
 def is_within(path: str, folders: Iterable[str]) -> bool:

@@ -205,13 +205,19 @@ class Mirror:
         copy = self._root + path
         with open(os.open(copy, os.O_WRONLY | os.O_CREAT, status.st_mode & 0o777 | 0o600), "wb") as file:
             file.write(content)
-        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))  # so that any write shows
-        self._copies[path] = (len(content), status.st_mtime_ns)
+        times = self._status_if_unchanged(path, content)
+        if not times:
+            self.changed.append(path)
+        times = times or status  # make goes by the project's times
+        os.utime(copy, ns=(times.st_atime_ns, times.st_mtime_ns))  # and any write then shows
+        self._copies[path] = (len(content), times.st_mtime_ns)
         self._frozen_texts.append(content)
+
+    def _status_if_unchanged(self, path: str, content: bytes) -> os.stat_result | None:
         with suppress(OSError), open(path, "rb") as file:
             if file.read(len(content) + 1) == content:
-                return
-        self.changed.append(path)
+                return os.fstat(file.fileno())
+        return None
 
     def _add_earlier_files(self, frozen: Mapping[str, str]) -> None:
         for earlier in reversed(self._plan.earlier):

@@ -14,7 +14,7 @@ from jaxhpc._util.locks import in_turn
 from jaxhpc.workdir.claims import OPENED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
 from jaxhpc.workdir.guard import Guard
 from jaxhpc.workdir.lineage import is_named_like_a_checkpoint
-from jaxhpc.workdir.links import real_path, state_of, target_of
+from jaxhpc.workdir.links import is_within, real_path, state_of, target_of
 
 _LARGEST_COPY_IN_DOUBT = 2**23
 _MOST_CLAIMS_ELSEWHERE, _MOST_IN_ONE_FOLDER = 200, 20
@@ -42,6 +42,7 @@ class NativeGuard(Guard):
         """The state of each path that the task has opened in place, and may or may not write."""
         self._claims_elsewhere = Counter[str]()
         """By folder."""
+        self._folders_with_links: set[str] = set()
 
     def on_open(self, path: str, flags: int) -> None:
         path = self._locate(path)
@@ -63,6 +64,10 @@ class NativeGuard(Guard):
 
     def on_remove(self, path: str) -> None:
         self._on_remove(path)
+
+    def on_symlink(self, path: str) -> None:
+        """Notes a new link into the mirror, as `ln -s "$PWD/a" b` makes. It would lead nowhere after the task."""
+        self._folders_with_links.add(os.path.dirname(self._locate(path)))  # ln renames the link at once
 
     def on_start(self, folder: str, program: str, search_path: str, arguments: Sequence[str]) -> None:
         """Guards each path among the arguments of a program that will not load the library."""
@@ -125,10 +130,25 @@ class NativeGuard(Guard):
                 super()._copy_for_the_task(path, target, flags)
 
     def at_end(self) -> None:
-        """Looks at the paths that were in doubt. The task fails if one has changed that another task had too."""
+        """Corrects links into the mirror, and fails the task if a path has changed that another task had open too."""
+        for folder in self._folders_with_links:
+            with suppress(OSError):
+                for entry in list(os.scandir(folder)):
+                    if entry.is_symlink() and is_within(os.readlink(entry.path), [self._root]):
+                        self._make_lasting(entry.path)
         for real, state in self._in_doubt.items():
             with suppress(Stopped, OSError):
                 self._settle(real, state)
+
+    def _make_lasting(self, link: str) -> None:
+        """Leads a link to where its target will lie when the mirror is gone."""
+        target, start = real_path(link), self._root + self._settings["start"]
+        if is_within(target, [self._root]) and is_within(link, [self._root]):
+            target = os.path.relpath(target, os.path.dirname(link))
+        elif is_within(target, [start]):
+            target = os.path.join(self._output, os.path.relpath(target, start))
+        os.unlink(link)
+        os.symlink(target.removeprefix(self._root), link)
 
     def _settle(self, real: str, state: str) -> None:
         claim = self._claims.on(real)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from jaxhpc._util.environment import PRELOAD
 from jaxhpc._util.files import regular_files
 from jaxhpc._util.locks import in_turn
 from jaxhpc.model.project import LOCK_FILES, MANIFESTS, RESULT_FILE
@@ -17,7 +18,7 @@ from jaxhpc.workdir.claims import CONTESTED, MERGED, PUBLISHED, Claim, Claims, a
 from jaxhpc.workdir.folders import Layout, TaskFolders, Written
 from jaxhpc.workdir.guard import EVENT_FILE
 from jaxhpc.workdir.lineage import Lineage
-from jaxhpc.workdir.links import SHOWN_MARK, is_within, signature, target_of
+from jaxhpc.workdir.links import SHOWN_MARK, is_within, real_path, signature, target_of
 
 _NOT_OUTPUTS = ("__pycache__", ".venv", ".pixi", ".ipynb_checkpoints")
 
@@ -51,7 +52,7 @@ def _remove(path: str | Path) -> None:
 
 
 def _is_new(entry: os.DirEntry[str], path: str, layout: Layout) -> bool:
-    if entry.name in _NOT_OUTPUTS or (entry.is_symlink() and target_of(entry.path)):
+    if entry.name in _NOT_OUTPUTS or target_of(entry.path):
         return False
     status = entry.stat(follow_symlinks=False)
     as_given = layout.copies.get(path)
@@ -173,6 +174,8 @@ def _remove_empty_parents(path: Path, top: Path) -> None:
 
 def take_down(folders: TaskFolders) -> None:
     """Puts the work's files away, and removes the mirror with its links."""
+    if os.environ.get(PRELOAD, "").endswith(f"\t{real_path(folders.root)}/"):
+        return  # this process is a part of that task, and would follow the links that are hidden from it
     layout = folders.layout()
     if layout:  # without one, nothing of the task's has been put in
         put_away(folders, layout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from .links import target_of
+from .links import real_path, target_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class _OpenFrozen:
 
     def copy_of(self, file: Any) -> str | None:
         if isinstance(file, (str, os.PathLike)) and os.path.basename(file) in self._names:
-            real = os.path.realpath(file)
+            real = real_path(os.fsdecode(file))
             return self._root + real if real in self._frozen else None
         return None
 
@@ -118,20 +118,18 @@ def _audit_safetensors(safetensors: Any) -> None:
     safetensors.serialize_file = save_audited
 
 
-def _store_what_links_lead_to(tarfile: Any) -> None:
-    """Makes an archive hold the project's files, and not the mirror's links to them."""
+def _connect_to_the_target(sqlite3: Any) -> None:
+    """Gives SQLite a linked database's real path, so that its journal lies where other tasks look for it."""
     from functools import wraps
 
-    describe = tarfile.TarFile.gettarinfo
+    connect = sqlite3.connect
 
-    @wraps(describe)
-    def describe_target(self: Any, name: Any = None, arcname: Any = None, fileobj: Any = None) -> Any:
-        target = name and not fileobj and target_of(os.fsdecode(name))
-        if target:
-            name, arcname = target, os.fspath(name) if arcname is None else arcname
-        return describe(self, name, arcname, fileobj)
+    @wraps(connect)
+    def connect_to_target(database: Any, *arguments: Any, **options: Any) -> Any:
+        target = target_of(os.path.abspath(os.fsdecode(database)))
+        return connect(target or database, *arguments, **options)
 
-    tarfile.TarFile.gettarinfo = describe_target
+    sqlite3.connect = sqlite3.dbapi2.connect = connect_to_target
 
 
-_PATCHES = {"h5py": _audit_h5py, "safetensors": _audit_safetensors, "tarfile": _store_what_links_lead_to}
+_PATCHES = {"h5py": _audit_h5py, "safetensors": _audit_safetensors, "sqlite3": _connect_to_the_target}

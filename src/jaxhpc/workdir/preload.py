@@ -17,11 +17,11 @@ from importlib.machinery import PathFinder
 from jaxhpc._util.environment import PRELOAD
 from jaxhpc.workdir.guard import read_settings
 from jaxhpc.workdir.lineage import FIRST_WORDS, MARKS
-from jaxhpc.workdir.links import is_within
+from jaxhpc.workdir.links import is_within, real_path
 from jaxhpc.workdir.native_guard import NativeGuard, Stopped
 
 # As in native/questions.c.
-_OPEN, _RENAME, _REMOVE, _START = range(4)
+_OPEN, _RENAME, _REMOVE, _SYMLINK, _START = range(5)
 _QUESTION = struct.Struct("4i")
 _CURRENT_FOLDER = -100
 
@@ -80,13 +80,12 @@ class Preload:
         claims = settings["claims"] if settings["is_sweep"] else ""
         temporary = settings["temporary"][0]
         holds_ours = any(is_within(path, [temporary]) for path in [*settings["guarded"], settings["root"]])
-        on_node = "" if holds_ours or " " in temporary else f"{temporary}/"
+        on_node = "" if holds_ours else f"{temporary}/"
         # AddressSanitizer would refuse to start after another library.
         for_sanitizer = ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")]
+        began, mirror = str(settings["run_began"]), os.path.join(real_path(settings["root"]), "")
         return {
-            PRELOAD: " ".join(
-                [self._name, library, str(settings["run_began"]), ",".join(words), on_node, claims]
-            ),
+            PRELOAD: "\t".join([self._name, library, began, ",".join(words), on_node, claims, mirror]),
             "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), library])),
             "ASAN_OPTIONS": ":".join(filter(None, for_sanitizer)),
         }
@@ -140,6 +139,8 @@ class Preload:
             self._guard.on_rename(path(0), path(1), flags)
         elif action == _REMOVE:
             self._guard.on_remove(path(0))
+        elif action == _SYMLINK:
+            self._guard.on_symlink(path(0))
         elif action == _START:
             self._guard.on_start(_folder_of(process, _CURRENT_FOLDER), texts[0], texts[1], texts[2:])
 

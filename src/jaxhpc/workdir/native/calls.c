@@ -24,7 +24,7 @@ int renameat2(int, const char *, int, const char *, unsigned);
     TWICE(DO, open) TWICE(DO, openat) DO(__open_2) DO(__open64_2) DO(__openat_2) DO(__openat64_2)            \
     TWICE(DO, creat) TWICE(DO, fopen) TWICE(DO, freopen) TWICE(DO, truncate)                                 \
     TWICE(DO, lstat) TWICE(DO, fstatat) TWICE(DO, __lxstat) TWICE(DO, __fxstatat) DO(statx) TWICE(DO, readdir) \
-    DO(readlink) DO(readlinkat)                                                                             \
+    DO(readlink) DO(readlinkat) DO(chdir) DO(symlink) DO(symlinkat)                                         \
     DO(link) DO(linkat) DO(rename) DO(renameat) DO(renameat2) DO(unlink) DO(unlinkat) DO(remove) DO(rmdir)   \
     DO(execve) DO(execvpe) DO(posix_spawn) DO(posix_spawnp) DO(posix_spawn_file_actions_addopen)
 #define DECLARE(name) static __typeof__(name) *real_##name;
@@ -144,24 +144,42 @@ int statx(int folder, const char *path, int flags, unsigned wanted, struct statx
 
 ssize_t readlink(const char *path, char *text, size_t room) {
     char target[PATH_MAX];
-    return REAL(readlink)(users_link(AT_FDCWD, path, target), text, room);
+    return REAL(readlink)(seen_through(AT_FDCWD, path, target), text, room);
 }
 
 ssize_t readlinkat(int folder, const char *path, char *text, size_t room) {
     char target[PATH_MAX];
-    return REAL(readlinkat)(folder, users_link(folder, path, target), text, room);
+    return REAL(readlinkat)(folder, seen_through(folder, path, target), text, room);
+}
+
+int chdir(const char *path) {
+    if (REAL(chdir)(path)) return -1;
+    return_to_the_mirror(path);
+    return 0;
 }
 
 /* Linking, renaming and removing. */
 
+int symlink(const char *target, const char *path) {
+    before_symlink(target, AT_FDCWD, path);
+    return REAL(symlink)(target, path);
+}
+
+int symlinkat(const char *target, int folder, const char *path) {
+    before_symlink(target, folder, path);
+    return REAL(symlinkat)(target, folder, path);
+}
+
 int link(const char *path, const char *to) {
     char target[PATH_MAX];
+    before_open(AT_FDCWD, path, O_RDONLY);
     before_open(AT_FDCWD, to, LINKING);
     return REAL(link)(seen_through(AT_FDCWD, path, target), to);
 }
 
 int linkat(int folder, const char *path, int to_folder, const char *to, int flags) {
     char target[PATH_MAX];
+    before_open(folder, path, O_RDONLY);
     before_open(to_folder, to, LINKING);
     return REAL(linkat)(folder, seen_through(folder, path, target), to_folder, to, flags);
 }

@@ -1,8 +1,8 @@
 /* The library that every program of a task loads through LD_PRELOAD. scripts/build_hook.py compiles it.
  *
  * calls.c stands before the C library's functions. It has questions.c ask the supervisor first, and links.c hide the
- * mirror's links. All of this may run in a signal handler, after vfork, or inside an allocator. So it takes no lock,
- * allocates nothing, and keeps errno.
+ * mirror's links. All of this may run in a signal handler, after vfork, or inside an allocator. So it allocates
+ * nothing, has no lock of its own, and keeps errno.
  */
 
 #define _GNU_SOURCE
@@ -40,10 +40,12 @@ static inline char *find_folder(int folder, char *path, size_t room) {
 
 #pragma GCC visibility push(hidden)
 
+extern const char *mirror; /* its root, and a slash */
 int read_settings(void);
 void before_open(int folder, const char *path, int flags);
 void before_rename(int folder, const char *path, int to_folder, const char *to, int flags);
 void before_remove(int folder, const char *path);
+void before_symlink(const char *target, int folder, const char *path);
 void before_start(const char *program, char *const *arguments);
 size_t count_of(char *const *texts);
 size_t room_for_libraries(char *const *environment);
@@ -51,8 +53,8 @@ char *const *guarded(char *const *environment, char **entries, char *libraries);
 
 void start_hiding_links(void);
 const char *seen_through(int folder, const char *path, char target[PATH_MAX]);
-const char *users_link(int folder, const char *path, char target[PATH_MAX]);
 const char *to_open(int folder, const char *path, int flags, char target[PATH_MAX]);
+void return_to_the_mirror(const char *path);
 int is_listed(DIR *listing, const char *name, unsigned char *type);
 int remove_linked_folder(int folder, const char *path);
 

@@ -1,10 +1,12 @@
-/* Makes each link of the mirror look like the file or folder to which it leads.
+/* Makes each link of the task's mirror look like the file or folder to which it leads.
  *
  * Otherwise `find` and `du` would pass over the data, `tar` would store a link, and `cp -r` would make a second link,
  * through which a script then edits or deletes what it takes for a copy.
  */
 
 #include "library.h"
+
+#include <link.h>
 
 #define LINK_MARK "/./" /* as in links.py */
 
@@ -14,39 +16,46 @@ static int hides_links;
 static struct stat entered;
 static char came_from[PATH_MAX];
 
-/* Some programs must see the links. With them, rm leaves the project's files alone, and uv and pixi leave the user's
- * environment alone. Python has guard.py, and may be jaxhpc itself as it takes a mirror down. */
+/* With the links in sight, rm leaves the project's files alone, and uv and pixi leave the user's environment alone. */
 void start_hiding_links(void) {
     const char *name = program_invocation_short_name;
-    hides_links = strcmp(name, "rm") && strcmp(name, "uv") && strcmp(name, "pixi") && !dlsym(RTLD_DEFAULT, "Py_Initialize");
+    hides_links = strcmp(name, "rm") && strcmp(name, "uv") && strcmp(name, "pixi");
 }
 
-/* Returns where one of our links leads, or else the path itself. */
+/* links.py calls this. */
+void jaxhpc_show_links(void) { hides_links = 0; }
+
+/* Another task's links must stay in sight, or jaxhpc would follow them as it takes that mirror down. */
+static int lies_in_the_mirror(int folder, const char *path) {
+    char parent[PATH_MAX] = ".";
+    const char *slash = strrchr(path, '/');
+    if (slash) *(char *)mempcpy(parent, path, slash + 1 - path) = '\0';
+    long opened = syscall(SYS_openat, folder, parent, O_PATH | O_CLOEXEC);
+    if (opened < 0) return 0;
+    find_folder(opened, parent, sizeof parent);
+    syscall(SYS_close, opened);
+    return starts_with(parent, mirror);
+}
+
+static int is_sqlite(struct dl_phdr_info *library, size_t size __attribute__((unused)), void *program) {
+    return !!strcasestr(*library->dlpi_name ? library->dlpi_name : program, "sqlite");
+}
+
+/* SQLite must see the link, to keep its journal beside the database, where other tasks look for it. */
+static int is_for_sqlite(const char *target) {
+    int is_database = ends_with(target, ".db") || ends_with(target, ".sqlite") || ends_with(target, ".sqlite3");
+    return is_database && dl_iterate_phdr(is_sqlite, program_invocation_short_name);
+}
+
+/* Returns where one of our links leads, or else the path itself. A path that has our mark asks for the link. */
 const char *seen_through(int folder, const char *path, char target[PATH_MAX]) {
-    if (!hides_links || !path || !*path) return path;
+    if (!hides_links || !path || !*path || starts_with(path, LINK_MARK)) return path;
     int error = errno;
     long length = syscall(SYS_readlinkat, folder, path, target, PATH_MAX - 1);
-    errno = error;
     target[length < 0 ? 0 : length] = '\0';
-    /* SQLite must see the link, to keep its journal beside the database, where other tasks look for it. */
-    int is_database = ends_with(target, ".db") || ends_with(target, ".sqlite") || ends_with(target, ".sqlite3");
-    return starts_with(target, LINK_MARK) && !is_database ? target : path;
-}
-
-/* Returns the user's own link, if one of ours leads to one. Otherwise `realpath` may as well go on to the project. */
-const char *users_link(int folder, const char *path, char target[PATH_MAX]) {
-    struct stat status;
-    int error = errno;
-    int leads_to_a_link = seen_through(folder, path, target) != path &&
-                          !syscall(SYS_newfstatat, AT_FDCWD, target, &status, AT_SYMLINK_NOFOLLOW) &&
-                          S_ISLNK(status.st_mode);
+    int is_hidden = starts_with(target, LINK_MARK) && lies_in_the_mirror(folder, path) && !is_for_sqlite(target);
     errno = error;
-    return leads_to_a_link ? target : path;
-}
-
-static void note_the_way_back(int folder, const char *target) {
-    find_folder(folder, came_from, sizeof came_from);
-    if (syscall(SYS_newfstatat, AT_FDCWD, target, &entered, 0)) *came_from = '\0';
+    return is_hidden ? target : path;
 }
 
 static int is_the_entered(int folder) {
@@ -59,10 +68,22 @@ static int is_the_entered(int folder) {
 const char *to_open(int folder, const char *path, int flags, char target[PATH_MAX]) {
     int error = errno;
     const char *found = seen_through(folder, path, target);
-    if (found != path && flags & O_DIRECTORY && !strchr(path, '/')) note_the_way_back(folder, found);
-    if (hides_links && path && !strcmp(path, "..") && is_the_entered(folder)) found = came_from;
+    if (found != path && flags & O_DIRECTORY && !strchr(path, '/')) {
+        find_folder(folder, came_from, sizeof came_from);
+        if (syscall(SYS_newfstatat, AT_FDCWD, target, &entered, 0)) *came_from = '\0';
+    }
+    if (path && !strcmp(path, "..") && is_the_entered(folder)) found = came_from;
     errno = error;
     return found;
+}
+
+/* After a change to "..", goes back into the mirror if that change has led from a linked folder to the live project. */
+void return_to_the_mirror(const char *path) {
+    if (!hides_links || !starts_with(path, "..")) return;
+    char twin[2 * PATH_MAX], *here = (char *)mempcpy(twin, mirror, strlen(mirror)) - 1;
+    int error = errno;
+    if (!starts_with(find_folder(AT_FDCWD, here, PATH_MAX), mirror)) syscall(SYS_chdir, twin);
+    errno = error;
 }
 
 /* Corrects an entry's type. A run's mirrors are not listed, since a walk would go through their links to all else. */

@@ -15,6 +15,7 @@
 static char settings_entry[3 * PATH_MAX], settings[3 * PATH_MAX];
 static const char *socket_name, *library, *checkpoint_words, *node_folder, *claims_folder;
 static long run_began;
+const char *mirror;
 
 size_t count_of(char *const *texts) {
     size_t count = 0;
@@ -35,19 +36,20 @@ int read_settings(void) {
     if (!value || strlen(SETTINGS) + strlen(value) >= sizeof settings) return 0;
     strcat(strcpy(settings_entry, SETTINGS), value);
     char *rest = strcpy(settings, value);
-    const char *name = strsep(&rest, " ");
-    library = strsep(&rest, " ");
-    const char *digits = strsep(&rest, " ");
-    checkpoint_words = strsep(&rest, " ");
-    node_folder = strsep(&rest, " ");
-    claims_folder = rest;
-    if (!claims_folder || strlen(name) > 100) return 0;
+    const char *name = strsep(&rest, "\t");
+    library = strsep(&rest, "\t");
+    const char *digits = strsep(&rest, "\t");
+    checkpoint_words = strsep(&rest, "\t");
+    node_folder = strsep(&rest, "\t");
+    claims_folder = strsep(&rest, "\t");
+    mirror = rest;
+    if (!mirror || *mirror != '/' || strlen(mirror) >= PATH_MAX || strlen(name) > 100) return 0;
     while (*digits >= '0') run_began = 10 * run_began + *digits++ - '0'; /* a new glibc renames strtol */
     socket_name = name;
     return 1;
 }
 
-enum action { OPEN, RENAME, REMOVE, START };
+enum action { OPEN, RENAME, REMOVE, SYMLINK, START };
 
 struct question {
     int action, flags;
@@ -134,6 +136,13 @@ void before_remove(int folder, const char *path) {
     int error = errno;
     if (may_be_guarded(path) && may_be_another_tasks(folder, path))
         ask((struct question){REMOVE, 0, {folder}}, (const char *[]){path, NULL});
+    errno = error;
+}
+
+void before_symlink(const char *target, int folder, const char *path) {
+    int error = errno;
+    if (may_be_guarded(path) && target && starts_with(target, mirror))
+        ask((struct question){SYMLINK, 0, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
 
