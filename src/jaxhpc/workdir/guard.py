@@ -54,10 +54,10 @@ class Guard:
         }
         if not os.environ.get("JAXHPC_PRELOAD"):  # as on macOS. Elsewhere native/links.c hides the links.
             walks: dict[str, Callable[..., None]] = {
-                "os.walk": lambda top, _, __, follows: None if follows else self._on_walk(top),
+                "os.walk": lambda top, *more: None if more[-1] else self._on_walk(top),
                 "os.fwalk": lambda top, *_: self._on_walk(top),
                 "pathlib.Path.walk": lambda top, *_: self._on_walk(top),
-                "pathlib.Path.rglob": lambda top, _: self._on_walk(top),
+                "pathlib.Path.rglob": lambda top, *_: self._on_walk(top),
                 "pathlib.Path.glob": self._on_glob,
             }
             self._handlers.update(walks)
