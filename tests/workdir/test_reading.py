@@ -37,6 +37,8 @@ ROUTES = {
     "absolute path": "rate = open('PROJECT/conf/a.toml').read().split()[-1]",
     "absolute sys.path": "sys.path.insert(0, 'PROJECT/lib'); from consts import rate",
     "cd to the project": "rate = os.popen('cd PROJECT && python lib/consts.py').read().strip()",
+    "another program, by an absolute path": "rate = os.popen('cat PROJECT/params.txt').read().split()[-1]",
+    "up from a folder of data": "rate = os.popen('cd data; cat ../params.txt; sed -n p ../uv.lock').read().split()[-1]",
     "argument": "rate = os.popen('cat ' + sys.argv[1]).read().split()[-1]",
     "argument outside": "rate = os.popen('cat ' + sys.argv[2]).read().split()[-1]",
 }
@@ -58,6 +60,7 @@ def set_rate(rate):
 
 def test_every_route_leads_to_the_version_that_was_submitted(project):
     set_rate(0.1)
+    write("data/a.npy", "")
     Path("vendored").symlink_to("../library")
     lines = [
         f"sys.modules.pop('consts', 0); {code}; found[{name!r}] = float(rate)"

@@ -401,6 +401,7 @@ class Mirror:
             "task": str(self._folders.task),
             "output": str(self._folders.output),
             "start": plan.start,
+            "project": plan.project,
             "home": os.path.realpath(os.path.expanduser("~")),
             "temporary": _temporary_folders(),
             "is_sweep": plan.is_sweep,

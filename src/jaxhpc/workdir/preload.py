@@ -75,20 +75,28 @@ class Preload:
             os.unlink(link)
 
     def variables(self, library: str) -> dict[str, str]:
-        settings = self._settings
-        words = [] if settings["trusted_runs"] is None else [*MARKS, *(f"^{word}" for word in FIRST_WORDS)]
-        claims = settings["claims"] if settings["is_sweep"] else ""
-        temporary = settings["temporary"][0]
-        holds_ours = any(is_within(path, [temporary]) for path in [*settings["guarded"], settings["root"]])
-        on_node = "" if holds_ours else f"{temporary}/"
         # AddressSanitizer would refuse to start after another library.
         for_sanitizer = ["verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")]
-        began, mirror = str(settings["run_began"]), os.path.join(real_path(settings["root"]), "")
         return {
-            PRELOAD: "\t".join([self._name, library, began, ",".join(words), on_node, claims, mirror]),
+            PRELOAD: "\t".join([self._name, library, *self._settings_of_library()]),
             "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), library])),
             "ASAN_OPTIONS": ":".join(filter(None, for_sanitizer)),
         }
+
+    def _settings_of_library(self) -> list[str]:
+        """Lists them in the order in which native/questions.c reads them."""
+        settings = self._settings
+        words = [] if settings["trusted_runs"] is None else [*MARKS, *(f"^{word}" for word in FIRST_WORDS)]
+        temporary = settings["temporary"][0]
+        holds_ours = any(is_within(path, [temporary]) for path in [*settings["guarded"], settings["root"]])
+        return [
+            str(settings["run_began"]),
+            ",".join(words),
+            "" if holds_ours else f"{temporary}/",
+            settings["claims"] if settings["is_sweep"] else "",
+            os.path.join(real_path(settings["project"]), ""),
+            os.path.join(real_path(settings["root"]), ""),
+        ]
 
     def before_start(self, folder: str, words: Sequence[str], search_path: str) -> None:
         """Does for the task's own command what the library does for the programs that this starts."""

@@ -46,10 +46,16 @@ __attribute__((constructor)) static void start(void) {
 
 /* Opening. */
 
+#define BEFORE_OPEN(folder, flags)                                                                           \
+    int may_be_live = may_read_live(path, flags);                                                            \
+    char twin[may_be_live ? 2 * PATH_MAX : 1];                                                               \
+    if (may_be_live) path = to_read(folder, path, twin);                                                     \
+    before_open(folder, path, flags)
+
 /* An allocator that is starting up may open a file, and dlsym would then wait for it for ever. */
 #define OPEN(name, folder, ...)                                                                              \
     char target[flags & O_NOFOLLOW ? PATH_MAX : 1];                                                          \
-    before_open(folder, path, flags);                                                                        \
+    BEFORE_OPEN(folder, flags);                                                                              \
     if (flags & O_NOFOLLOW) path = to_open(folder, path, flags, target);                                     \
     return real_##name ? real_##name(__VA_ARGS__) : (int)syscall(SYS_openat, folder, path, flags, mode)
 
@@ -87,11 +93,11 @@ static int flags_of(const char *mode) {
         OPEN(creat##BITS, AT_FDCWD, path, mode);                                                             \
     }                                                                                                        \
     FILE *fopen##BITS(const char *path, const char *mode) {                                                  \
-        before_open(AT_FDCWD, path, flags_of(mode));                                                         \
+        BEFORE_OPEN(AT_FDCWD, flags_of(mode));                                                               \
         return REAL(fopen##BITS)(path, mode);                                                                \
     }                                                                                                        \
     FILE *freopen##BITS(const char *path, const char *mode, FILE *stream) {                                  \
-        before_open(AT_FDCWD, path, flags_of(mode));                                                         \
+        BEFORE_OPEN(AT_FDCWD, flags_of(mode));                                                               \
         return REAL(freopen##BITS)(path, mode, stream);                                                      \
     }                                                                                                        \
     int truncate##BITS(const char *path, off##BITS##_t size) {                                               \

@@ -40,7 +40,7 @@ static inline char *find_folder(int folder, char *path, size_t room) {
 
 #pragma GCC visibility push(hidden)
 
-extern const char *mirror; /* its root, and a slash */
+extern const char *mirror, *project; /* each ends in a slash */
 int read_settings(void);
 void before_open(int folder, const char *path, int flags);
 void before_rename(int folder, const char *path, int to_folder, const char *to, int flags);
@@ -53,6 +53,8 @@ char *const *guarded(char *const *environment, char **entries, char *libraries);
 
 void start_hiding_links(void);
 const char *seen_through(int folder, const char *path, char target[PATH_MAX]);
+int may_read_live(const char *path, int flags);
+const char *to_read(int folder, const char *path, char twin[2 * PATH_MAX]);
 const char *to_open(int folder, const char *path, int flags, char target[PATH_MAX]);
 void return_to_the_mirror(const char *path);
 int is_listed(DIR *listing, const char *name, unsigned char *type);

@@ -15,7 +15,7 @@
 static char settings_entry[3 * PATH_MAX], settings[3 * PATH_MAX];
 static const char *socket_name, *library, *checkpoint_words, *node_folder, *claims_folder;
 static long run_began;
-const char *mirror;
+const char *mirror, *project;
 
 size_t count_of(char *const *texts) {
     size_t count = 0;
@@ -42,6 +42,7 @@ int read_settings(void) {
     checkpoint_words = strsep(&rest, "\t");
     node_folder = strsep(&rest, "\t");
     claims_folder = strsep(&rest, "\t");
+    project = strsep(&rest, "\t");
     mirror = rest;
     if (!mirror || *mirror != '/' || strlen(mirror) >= PATH_MAX || strlen(name) > 100) return 0;
     while (*digits >= '0') run_began = 10 * run_began + *digits++ - '0'; /* a new glibc renames strtol */
