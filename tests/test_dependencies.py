@@ -9,7 +9,8 @@ from importlib.metadata import packages_distributions
 import pytest
 from support import ROOT
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+MANIFEST = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PROJECT = MANIFEST["project"]
 
 
 def package_in(requirement):
@@ -47,6 +48,8 @@ def test_every_import_is_a_declared_dependency(folder, extras):
     }
     beside = {path.stem for pattern in ("*", "*/src/*") for path in (ROOT / folder).glob(pattern)}
     beside |= {path.stem for pattern in ("tutorials/*.py", "jobs/*/*.py") for path in ROOT.glob(pattern)}
+    if folder == "scripts":  # the build hook
+        provided |= set(map(package_in, MANIFEST["build-system"]["requires"]))
     files = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".ipynb")]
     imported = set().union(*map(imported_by, files))
     assert imported & provided
