@@ -92,6 +92,22 @@ def test_deleting_by_a_walk_reaches_only_what_it_would_by_hand(project):
     )
 
 
+@pytest.mark.parametrize(
+    "emptying",
+    [
+        "find runs -delete",
+        "rm -rf runs/*",
+        "python -c \"import shutil; shutil.rmtree('runs'); shutil.rmtree('package')\"",
+        "python -c \"import os; [os.remove(f'{top}/{n}') for top, _, names in os.walk('runs') for n in names]\"",
+    ],
+)
+def test_emptying_a_folder_of_the_mirror_spares_other_runs_and_the_projects_data(emptying):
+    write("package/code.py", ""), write("package/tables/a.npy", "")
+    finished(first := submit(write("first.sh", "echo 1 > result.json")))
+    finished(submit(write("s.sh", emptying)))
+    assert finished(first)[0]["result"] == 1 and Path("package/tables/a.npy").exists()
+
+
 def test_a_link_that_every_task_renews_in_the_project_gives_no_warning():
     write("logs/old/a", ""), Path("logs/latest").symlink_to("old")
     code = 'mkdir "logs/$2"; rm logs/latest; ln -s "$2" logs/latest'

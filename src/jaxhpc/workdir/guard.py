@@ -270,10 +270,19 @@ class Guard:
         if target_of(folder) and os.path.isdir(folder):
             os.unlink(folder)
             os.mkdir(folder)
+        elif is_within(folder, [self._root]):
+            self._remove_links_in(folder)
         elif self._settings["is_sweep"] and self._scope.is_guarded(folder) and self._claims.exist():
             for parent, folders, files in os.walk(folder):
                 for name in [".", *folders, *files]:
                     self._on_remove(os.path.join(parent, name))
+
+    def _remove_links_in(self, folder: str) -> None:
+        for entry in list(os.scandir(folder)):
+            if target_of(entry.path):
+                os.unlink(entry.path)
+            elif entry.is_dir(follow_symlinks=False):
+                self._remove_links_in(entry.path)
 
     def _on_move(self, source: Any, to: Any) -> None:
         self._stop_showing(to)

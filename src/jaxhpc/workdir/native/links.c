@@ -53,13 +53,25 @@ static int is_for_sqlite(const char *target) {
     return is_database && dl_iterate_phdr(is_sqlite, program_invocation_short_name);
 }
 
+/* A script that empties runs/ means TensorBoard's files, and must not reach the results of other runs. */
+static int is_a_run(const char *target) {
+    struct stat status;
+    long folder = syscall(SYS_openat, AT_FDCWD, target, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0) return 0;
+    int has_record = !syscall(SYS_newfstatat, folder, "submissions", &status, 0) &&
+                     !syscall(SYS_newfstatat, folder, "run.json", &status, 0);
+    syscall(SYS_close, folder);
+    return has_record;
+}
+
 /* Returns where one of our links leads, or else the path itself. A path that has our mark asks for the link. */
 const char *seen_through(int folder, const char *path, char target[PATH_MAX]) {
     if (!hides_links || !path || !*path || starts_with(path, LINK_MARK)) return path;
     int error = errno;
     long length = syscall(SYS_readlinkat, folder, path, target, PATH_MAX - 1);
     target[length < 0 ? 0 : length] = '\0';
-    int is_hidden = starts_with(target, LINK_MARK) && lies_in_the_mirror(folder, path) && !is_for_sqlite(target);
+    int is_hidden = starts_with(target, LINK_MARK) && lies_in_the_mirror(folder, path) && !is_for_sqlite(target) &&
+                    !is_a_run(target);
     errno = error;
     return is_hidden ? target : path;
 }
