@@ -1,5 +1,6 @@
 """`rerun --resume` goes on in a new run, and `--requeue` takes a script past its time limit."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -23,6 +24,7 @@ from jaxhpc.model.verdict import Cause, Verdict
 from jaxhpc.node.requeueing import MOST_REQUEUES, reason_not_to_requeue
 from jaxhpc.runs.finding import find_run
 from jaxhpc.runs.records import Order, Start, read_record
+from jaxhpc.workdir.lineage import Lineage
 
 TRAIN = """
 given = dict(zip(sys.argv[1::2], sys.argv[2::2]))
@@ -95,6 +97,23 @@ def test_a_checkpoint_that_is_saved_at_every_step_is_noted_once():
     )
     (noted,) = Path("runs").glob(".checkpoints-*/*")
     assert noted.read_bytes().count(b"state.pkl") == 1
+
+
+def test_threads_that_read_the_list_of_authors_together_miss_no_later_entry(monkeypatch):
+    file = str(Path("authors").absolute())
+    writer, reader = Lineage(file, "one", "first"), Lineage(file, "another", "second")
+    writer.add("/a"), writer.add("/b")
+    decode = os.fsdecode
+
+    def decode_after_another_thread(entry):
+        monkeypatch.setattr(os, "fsdecode", decode)
+        reader.other_author("/a", [])
+        return decode(entry)
+
+    monkeypatch.setattr(os, "fsdecode", decode_after_another_thread)
+    reader.other_author("/a", [])
+    writer.add("/c")
+    assert reader.other_author("/c", []) == "first"
 
 
 def test_a_cache_in_the_project_is_for_every_experiment():

@@ -51,16 +51,18 @@ class Lineage:
         return found[1:]
 
     def _read_new_entries(self) -> None:
+        end = self._bytes_read  # a copy, since another thread may be reading the same entries
         try:
             with open(self._file, "rb") as file:
-                file.seek(self._bytes_read)
+                file.seek(end)
                 entries = file.read().split(b"\0")[:-1]
         except FileNotFoundError:
             return
         for entry in entries:
-            self._bytes_read += len(entry) + 1
+            end += len(entry) + 1
             experiment, run, written = os.fsdecode(entry).split("/", 2)
-            self._authors[written] = (self._bytes_read, experiment, run)
+            self._authors[written] = (end, experiment, run)
+        self._bytes_read = end
 
 
 def _is_a_checkpointers(path: str) -> bool:

@@ -128,7 +128,7 @@ void return_to_the_mirror(const char *path) {
     if (!hides_links || !starts_with(path, "..")) return;
     char twin[2 * PATH_MAX], *here = (char *)mempcpy(twin, mirror, strlen(mirror)) - 1;
     int error = errno;
-    if (!starts_with(find_folder(AT_FDCWD, here, PATH_MAX), mirror)) syscall(SYS_chdir, twin);
+    if (*find_folder(AT_FDCWD, here, PATH_MAX) && !starts_with(here, mirror)) syscall(SYS_chdir, twin);
     errno = error;
 }
 
