@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import time
 
+from .links import state_of
+
 WRITTEN = "written"
 """The task wrote it where it lies."""
 OPENED = "opened"
@@ -29,6 +31,10 @@ class Claim:
         self.path, self.task, self.kind = path, task, kind
         self.detail = detail
         """Where in the task's folder a published path came from, or the state of one when it was opened."""
+
+    def is_only_opened(self) -> bool:
+        """Says whether the path has been opened for update, and has not changed since."""
+        return self.kind == OPENED and self.detail == state_of(self.path)
 
 
 class Claims:

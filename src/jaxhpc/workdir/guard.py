@@ -1,6 +1,6 @@
 """Watches what a task's Python does with the links in its working folder, through an audit hook.
 
-A link is transparent to a read, but not to a write, a deletion or a walk. Before each of these, the guard gives the
+A link is transparent to a read, but not to a write, a move or a deletion. Before each of these, the guard gives the
 task a copy of its own. Where it cannot, and another task has written the same path, it stops the task. It also stops
 a task before it reads the checkpoint of another experiment.
 
@@ -17,7 +17,7 @@ from _thread import get_ident
 
 from .claims import APPENDED, CONTESTED, OPENED, SEVERAL, WRITTEN, Claim, Claims, add_to_list, read_list
 from .lineage import Lineage, is_named_like_a_checkpoint
-from .links import SHOWN_MARK, is_environment, is_within, link, real_path, state_of, target_of
+from .links import SHOWN_MARK, is_within, link, real_path, target_of
 from .patches import PatchLibraries, redirect_absolute_paths
 from .scope import Scope, is_a_lock
 
@@ -28,7 +28,6 @@ if TYPE_CHECKING:  # importing these would slow the start of every Python
 
 EVENT_FILE = "tfevents"
 """TensorBoard reads the files that have this in their names."""
-MOST_WALKED = 100_000
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -53,14 +52,9 @@ class Guard:
             "shutil.rmtree": self._on_rmtree,
         }
         if not os.environ.get("JAXHPC_PRELOAD"):  # as on macOS. Elsewhere native/links.c hides the links.
-            walks: dict[str, Callable[..., None]] = {
-                "os.walk": lambda top, *more: None if more[-1] else self._on_walk(top),
-                "os.fwalk": lambda top, *_: self._on_walk(top),
-                "pathlib.Path.walk": lambda top, *_: self._on_walk(top),
-                "pathlib.Path.rglob": lambda top, *_: self._on_walk(top),
-                "pathlib.Path.glob": self._on_glob,
-            }
-            self._handlers.update(walks)
+            from .walks import Walks
+
+            self._handlers.update(Walks(settings, self._end_task).handlers())
 
     def install(self) -> None:
         handlers, busy = self._handlers, self._busy
@@ -122,7 +116,7 @@ class Guard:
         claim = self._claims.nearest(real) if self._scope.is_guarded(real) else None
         if not claim or claim.task == self._task or claim.kind == CONTESTED or not os.path.exists(real):
             return
-        if claim.kind == OPENED and claim.detail == state_of(claim.path):
+        if claim.is_only_opened():
             return
         original = self._claims.original(real)
         if target_of(path) and os.path.exists(original):
@@ -256,10 +250,12 @@ class Guard:
                 self._before_moving(os.path.join(path, name))
 
     def _on_remove(self, path: Any, folder: int = -1) -> None:
-        if folder == -1 and self._settings["is_sweep"] and self._scope.is_guarded(self._locate(path)):
-            claim = self._claims.nearest(self._locate(path))
-            if claim and claim.task != self._task and os.path.lexists(path):
-                self._stop("delete", self._locate(path), claim)
+        if folder != -1 or not self._settings["is_sweep"]:
+            return
+        real = self._locate(path)
+        claim = self._claims.nearest(real) if self._scope.is_guarded(real) else None
+        if claim and claim.task != self._task and os.path.lexists(path):
+            self._stop("delete", real, claim)
 
     def _on_rmtree(self, path: Any, *_: object) -> None:
         """Replaces a link that is to be deleted by an empty folder.
@@ -294,47 +290,9 @@ class Guard:
         if os.path.dirname(inside) == self._output and target_of(inside, SHOWN_MARK):
             os.unlink(inside)
 
-    def _on_glob(self, top: Any, pattern: Any) -> None:
-        fixed, recursive, _ = str(pattern).partition("**")
-        if recursive:
-            self._on_walk(os.path.join(top, os.path.dirname(fixed.partition("*")[0])))
-
-    def _on_walk(self, top: Any) -> None:
-        """Makes real folders of the linked ones below `top`, since os.walk and rglob pass over a link."""
-        start, room = real_path(os.fsdecode(top)), MOST_WALKED
-        left = [start] if is_within(start, [self._root]) else []
-        while left:
-            for entry in list(os.scandir(left.pop())):
-                if entry.name.startswith(".") or not entry.is_dir() or is_environment(entry.path):
-                    continue
-                target = target_of(entry.path)
-                if target and not os.path.islink(target) and not is_within(target, self._settings["free"]):
-                    names = os.listdir(target)
-                    room -= len(names)
-                    if room < 0:
-                        self._end_task(
-                            f"It walks through {start[len(self._root) :]}, which has over {MOST_WALKED:,} files, and a "
-                            "walk needs a link to each. Walk the data's own folder, or submit with --no-isolate."
-                        )
-                    self._expand(entry.path, target, names)
-                if not os.path.islink(entry.path):
-                    left.append(entry.path)
-
-    def _expand(self, path: str, target: str, names: list[str]) -> None:
-        draft = os.path.join(self._settings["scratch"], os.urandom(8).hex())
-        os.mkdir(draft)
-        for name in names:
-            link(os.path.join(target, name), os.path.join(draft, name))
-        add_to_list(self._settings["expanded"], path[len(self._root) :])
-        try:
-            os.unlink(path)
-            os.rename(draft, path)
-        except OSError:
-            pass  # another process of the task has just done the same
-
     def _stop(self, action: str, path: str, claim: Claim) -> NoReturn:
         writer = "other tasks" if claim.task == SEVERAL else f"task {claim.task}"
-        verb = "may write" if claim.kind == OPENED and claim.detail == state_of(claim.path) else "wrote"
+        verb = "may write" if claim.is_only_opened() else "wrote"
         self._end_task(
             f"It was stopped before it could {action} {path}, which {writer} of this run {verb}. "
             f"{self._remedy(claim.path)}"

@@ -15,9 +15,9 @@ from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
 from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER, RESULT_FILE
 from jaxhpc.model.work import Code
-from jaxhpc.workdir.claims import APPENDED, CONTESTED, OPENED, PUBLISHED
+from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
 from jaxhpc.workdir.folders import Author, Layout, TaskFolders
-from jaxhpc.workdir.links import is_environment, is_within, link, signature, state_of
+from jaxhpc.workdir.links import is_environment, is_within, link, signature
 from jaxhpc.workdir.mentions import Mentions
 
 # Each link costs every task a little, and a round trip on a network disk.
@@ -359,7 +359,7 @@ class Mirror:
         claim = self._claims.on(path)
         if not claim or claim.task == str(self._folders.task) or claim.kind in (APPENDED, CONTESTED):
             return path
-        if claim.kind == OPENED and claim.detail == state_of(path):
+        if claim.is_only_opened():
             return path
         original = self._claims.original(path)
         return original if os.path.exists(original) else None

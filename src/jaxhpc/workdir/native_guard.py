@@ -53,13 +53,14 @@ class NativeGuard(Guard):
             self._before_any_use(path)
             return
         self._on_open(path, None, flags)
-        if flags & (os.O_WRONLY | os.O_RDWR) and not (flags & os.O_APPEND or self._cannot_write(path, flags)):
+        may_overwrite = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
+        if self._settings["is_sweep"] and may_overwrite and not self._cannot_write(path, flags):
             self._claim_elsewhere(real_path(path))
 
     def on_rename(self, source: str, to: str, flags: int) -> None:
         if not (flags & _NO_REPLACE and os.path.lexists(to)):  # mv tries that first, also on a folder
             self._on_rename(source, to)
-            if not os.path.isdir(to):
+            if self._settings["is_sweep"] and not os.path.isdir(to):
                 self._claim_elsewhere(self._locate(to))
 
     def on_remove(self, path: str) -> None:
@@ -88,11 +89,7 @@ class NativeGuard(Guard):
 
     def _claim_elsewhere(self, real: str) -> None:
         """Stops the task before it overwrites another's file in any folder outside the project, whatever its name."""
-        if (
-            not self._settings["is_sweep"]
-            or self._scope.is_guarded(real)
-            or not self._scope.may_be_an_output(real)
-        ):
+        if self._scope.is_guarded(real) or not self._scope.may_be_an_output(real):
             return
         folder, counts = os.path.dirname(real), self._claims_elsewhere
         claim = self._claims.on(real) if os.path.isfile(real) else None
