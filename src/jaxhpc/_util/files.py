@@ -1,6 +1,7 @@
 """Reading and writing files that other processes, or other programs, also touch."""
 
 import errno
+import filecmp
 import json
 import os
 import shutil
@@ -43,6 +44,42 @@ def link_or_copy(file: str, copy: str) -> None:
         os.link(file, copy)
     except OSError:
         shutil.copy2(file, copy)
+
+
+def move(source: str | Path, to: str | Path) -> None:
+    """Moves a file or folder, also to another disk. A reader never finds it half there."""
+    source, to = Path(source), Path(to)
+    to.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        source.replace(to)
+    except OSError:
+        draft = to.with_name(f".jaxhpc-{os.urandom(4).hex()}")
+        try:
+            if _is_a_real_folder(source):
+                shutil.copytree(source, draft, symlinks=True)
+            else:
+                shutil.copy2(source, draft, follow_symlinks=False)
+            draft.replace(to)
+        finally:
+            _remove(draft)
+        _remove(source)
+
+
+def _is_a_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _remove(path: Path) -> None:
+    if _is_a_real_folder(path):
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def are_equal(one: str, other: str) -> bool:
+    """Says whether two paths are files with the same content."""
+    filecmp.clear_cache()
+    return Path(one).is_file() and Path(other).is_file() and filecmp.cmp(one, other, shallow=False)
 
 
 def read_saved_text(path: Path, largest_mb: int, if_larger: str) -> str:

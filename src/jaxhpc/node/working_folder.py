@@ -28,8 +28,8 @@ from jaxhpc.runs.records import Order
 from jaxhpc.targets import commands
 from jaxhpc.workdir import outputs
 from jaxhpc.workdir.claims import read_list
-from jaxhpc.workdir.folders import Author, Layout, TaskFolders, owner_of
-from jaxhpc.workdir.mirror import Mirror, Plan, adopt
+from jaxhpc.workdir.folders import Author, Layout, Plan, TaskFolders, owner_of
+from jaxhpc.workdir.mirror import Mirror, adopt
 from jaxhpc.workdir.preload import Preload, find_library
 
 _MOST_SECONDS_BETWEEN_POLLS = 10
@@ -128,7 +128,7 @@ class WorkingFolder:
             code=code,
             author=author,
             start=order.folder,
-            runs=os.path.realpath(runs_folder(order.folder)),
+            runs=_runs_as_named(order.folder),
             is_sweep=order.is_sweep and order.isolate,
             run_began=self._folders.first_start_of_run() - _CLOCKS_MAY_DIFFER_BY if order.is_sweep else 0,
             shared=order.shared,
@@ -259,6 +259,9 @@ class WorkingFolder:
 
     def leave(self, has_completed: bool) -> list[str]:
         """Moves the task's new files to where they belong, and removes the mirror. Returns warnings."""
+        return [*(self._preload.warnings if self._preload else []), *self._take_down(has_completed)]
+
+    def _take_down(self, has_completed: bool) -> list[str]:
         self._follow_a_move()
         if self._open_run is not None:
             os.close(self._open_run)
@@ -281,6 +284,12 @@ class WorkingFolder:
                 return []
             outputs.take_down(folders)
         return [] if "incomplete" in left else outputs.publish(folders)
+
+
+def _runs_as_named(start: str) -> str:
+    """Returns the folder of runs. If runs/ is a link to it, that is the path by which the work knows it."""
+    usual, real = str(Path(start, "runs")), os.path.realpath(runs_folder(start))
+    return usual if os.path.realpath(usual) == real else real
 
 
 def _up_from(folder: str) -> list[Path]:

@@ -29,7 +29,7 @@ def of_task(folders: TaskFolders) -> list[Path]:
 
 
 class OpenFileWatch:
-    """Notes the event files that a task holds open outside its run. The guard does not see TensorFlow open one."""
+    """Notes the event files that a task holds open outside its run. Under --no-isolate, no guard sees them opened."""
 
     def __init__(self, folders: TaskFolders) -> None:
         self._run = os.path.realpath(folders.run)

@@ -7,6 +7,7 @@ and `..` would be the run's other tasks. It starts in a mirror, in which each fi
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -145,6 +146,33 @@ class TaskFolders:
     def save_written(self, written: Written) -> None:
         if written.kept_at or self.written_file.exists():
             write_atomically(self.written_file, json.dumps({"format": 2, **msgspec.to_builtins(written)}))
+
+
+class Plan(Struct, frozen=True):
+    """What a mirror is made from. Paths are absolute."""
+
+    code: Code
+    author: Author
+    start: str
+    runs: str
+    """The folder of runs."""
+    is_sweep: bool = False
+    run_began: float = 0
+    """No task of the run has written a file that is older."""
+    shared: Sequence[str] = ()
+    unguarded: Sequence[str] = ()
+    """Folders that jaxhpc itself writes from inside the work."""
+    earlier: Sequence[TaskFolders] = ()
+    """The tasks whose new files this one finds. Of two, the later wins."""
+    earlier_runs: Sequence[Path] = ()
+    arguments: str = ""
+    hidden: Sequence[str] = ()
+    resumes: bool = False
+    """It may read the checkpoints of any experiment."""
+
+    @property
+    def project(self) -> str:
+        return str(self.code.project)
 
 
 def _read(path: Path, kind: type[Record]) -> Record:

@@ -28,11 +28,12 @@ if TYPE_CHECKING:  # importing these would slow the start of every Python
 
 EVENT_FILE = "tfevents"
 """TensorBoard reads the files that have this in their names."""
+_HUGGING_FACE = ".cache/huggingface/download/"
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class Guard:
-    """`settings` are those that mirror.py writes."""
+    """`settings` are those that settings.py writes."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -235,7 +236,9 @@ class Guard:
             self._on_remove(source)
             self._before_moving(self._locate(source))
             real = self._locate(to)
-            if self._scope.is_guarded(real):
+            is_for_own_copy = real_path(real) == self._root + real  # native/project.c sees to that
+            is_a_download = _HUGGING_FACE in os.fsdecode(source)  # which is the same for all tasks
+            if self._scope.is_guarded(real) and not (is_for_own_copy or is_a_download):
                 self._claim(real, WRITTEN)
                 if os.path.isdir(source) or is_named_like_a_checkpoint(self._scope.own_part(real)):
                     self._lineage.add(real)
@@ -299,9 +302,13 @@ class Guard:
         )
 
     def _remedy(self, path: str) -> str:
+        start = self._settings["start"]
+        own_path = "such as a new folder or {output}"
+        if os.path.dirname(path) == start and not os.path.lexists(self._root + path):
+            own_path = f"such as a relative path with no `cd {start}` before it"
         return (
-            "Give each task a path of its own, such as a new folder or {output}. If the tasks are meant to "
-            f"use it together, add: --share {os.path.relpath(path, self._settings['start'])}"
+            f"Give each task a path of its own, {own_path}. If the tasks are meant to use it together, add: "
+            f"--share {os.path.relpath(path, start)}"
         )
 
     def _end_task(self, reason: str) -> NoReturn:

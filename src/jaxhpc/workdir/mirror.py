@@ -1,24 +1,22 @@
 """Lays out a task's mirror of the project: copies of the frozen files, and links to everything else."""
 
-import marshal
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-
-from msgspec import Struct
 
 from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
 from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER, RESULT_FILE
 from jaxhpc.model.work import Code
 from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
-from jaxhpc.workdir.folders import Author, Layout, TaskFolders
+from jaxhpc.workdir.folders import Layout, Plan, TaskFolders
 from jaxhpc.workdir.links import is_environment, is_within, link, signature
 from jaxhpc.workdir.mentions import Mentions
+from jaxhpc.workdir.settings import write_settings
 
 # Each link costs every task a little, and a round trip on a network disk.
 _MOST_IN_A_SMALL_FOLDER, _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS = 64, 200, 2000
@@ -27,43 +25,10 @@ _SOUGHT_UPWARD = (".git", ".env", ".project-root", "jaxhpc.toml", *MANIFESTS)
 _LARGEST_COPIED_INPUT = 2**20
 
 
-class Plan(Struct, frozen=True):
-    """What a mirror is made from. Paths are absolute."""
-
-    code: Code
-    author: Author
-    start: str
-    runs: str
-    """The folder of runs."""
-    is_sweep: bool = False
-    run_began: float = 0
-    """No task of the run has written a file that is older."""
-    shared: Sequence[str] = ()
-    unguarded: Sequence[str] = ()
-    """Folders that jaxhpc itself writes from inside the work."""
-    earlier: Sequence[TaskFolders] = ()
-    """The tasks whose new files this one finds. Of two, the later wins."""
-    earlier_runs: Sequence[Path] = ()
-    arguments: str = ""
-    hidden: Sequence[str] = ()
-    resumes: bool = False
-    """It may read the checkpoints of any experiment."""
-
-    @property
-    def project(self) -> str:
-        return str(self.code.project)
-
-
 def _parents(path: str) -> Iterator[str]:
     while path != "/":
         path = os.path.dirname(path)
         yield path
-
-
-def _temporary_folders() -> list[str]:
-    """Lists the folders that belong to the node, with the job's own first."""
-    folders = [*map(os.environ.get, ["SLURM_TMPDIR", "TMPDIR"]), "/tmp", "/var/tmp", "/run"]
-    return [os.path.realpath(folder) for folder in folders if folder]
 
 
 def folders_below(top: str, most: int) -> tuple[list[str], int] | None:
@@ -165,7 +130,13 @@ class Mirror:
             linked=self._linked,
             author=plan.author,
         )
-        self._write_settings_of_guard(layout)
+        outputs_elsewhere = [
+            *self._users_links,
+            *self._beside_the_project(),
+            *self._mentions.absolute_outputs(),
+        ]
+        is_redirected = bool(self.changed) or self._mentions.may_name(plan.project)
+        write_settings(self._folders, plan, layout, outputs_elsewhere, is_redirected)
         return layout
 
     def refresh(self, folders: TaskFolders) -> None:
@@ -389,37 +360,6 @@ class Mirror:
     def _has_data(self, folder: str) -> bool:
         names = (name for name in os.listdir(folder) if name[0] != "." and not name.endswith(".md"))
         return any(self._source_of(f"{folder}/{name}") for name in names)
-
-    def _write_settings_of_guard(self, layout: Layout) -> None:
-        plan, work = self._plan, self._folders.work
-        shared = [os.path.realpath(path) for path in plan.shared]
-        behind_links = map(os.path.realpath, self._users_links)
-        elsewhere = [*self._beside_the_project(), *self._mentions.absolute_outputs()]
-        is_redirected = self.changed or self._mentions.may_name(plan.project)
-        settings = {
-            "root": self._root,
-            "task": str(self._folders.task),
-            "output": str(self._folders.output),
-            "start": plan.start,
-            "project": plan.project,
-            "home": os.path.realpath(os.path.expanduser("~")),
-            "temporary": _temporary_folders(),
-            "is_sweep": plan.is_sweep,
-            "run_began": int(plan.run_began),
-            "claims": self._claims.folder,
-            "lineage": self._folders.lineage_arguments(plan.author),
-            "trusted_runs": None if plan.resumes else [run.name for run in plan.earlier_runs],
-            "guarded": [plan.project, plan.start, *behind_links, *elsewhere],
-            "shared": shared,
-            "free": [*shared, *map(os.path.realpath, [str(self._folders.run), plan.runs, *plan.unguarded])],
-            "output_folders": layout.output_folders,
-            "redirected": list(layout.frozen) if is_redirected else [],
-            "scratch": str(work),
-            "expanded": str(work / "expanded"),
-            "databases": str(work / "databases"),
-            "stopped": str(work / "stopped"),
-        }
-        (work / "guard").write_bytes(marshal.dumps(settings, 2))  # JSON would slow the start of every Python
 
     def _beside_the_project(self) -> list[str]:
         """Lists folders such as ../results. Caches and environments lie there too, and are meant to be shared."""

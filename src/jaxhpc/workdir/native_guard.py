@@ -10,11 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from jaxhpc._util.files import are_equal, move, regular_files
 from jaxhpc._util.locks import in_turn
 from jaxhpc.workdir.claims import OPENED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
 from jaxhpc.workdir.guard import Guard
 from jaxhpc.workdir.lineage import is_named_like_a_checkpoint
-from jaxhpc.workdir.links import is_within, real_path, state_of, target_of
+from jaxhpc.workdir.links import is_within, link, real_path, state_of, target_of
 
 _LARGEST_COPY_IN_DOUBT = 2**23
 _MOST_CLAIMS_ELSEWHERE, _MOST_IN_ONE_FOLDER = 200, 20
@@ -38,6 +39,7 @@ class NativeGuard(Guard):
         super().__init__(settings)
         self.reason: str | None = None
         """Why the task must stop, if it must."""
+        self.warnings: list[str] = []
         self._in_doubt: dict[str, str] = {}
         """The state of each path that the task has opened in place, and may or may not write."""
         self._claims_elsewhere = Counter[str]()
@@ -62,9 +64,49 @@ class NativeGuard(Guard):
             self._on_rename(source, to)
             if self._settings["is_sweep"] and not os.path.isdir(to):
                 self._claim_elsewhere(self._locate(to))
+            self._give_up_copies(self._locate(source))
 
     def on_remove(self, path: str) -> None:
         self._on_remove(path)
+        self._give_up_copies(self._locate(path))
+
+    def _give_up_copies(self, live: str) -> None:
+        """Stops the task's copies from standing for frozen files that it is about to remove from the live project."""
+        project, top = self._settings["project"], self._settings["frozen"]
+        if not is_within(live, [project]):
+            return
+        frozen = Path(top, os.path.relpath(live, project))
+        for file in [frozen] if frozen.is_file() else regular_files(frozen):
+            with in_turn(Path(self._settings["scratch"], "copying")):  # all ranks may come together
+                self._give_up_copy(str(file.relative_to(top)))
+
+    def _give_up_copy(self, name: str) -> None:
+        """Puts the task's copy in the project, and a link in its place. An edit that the task has not seen is kept."""
+        live = os.path.join(self._settings["project"], name)
+        copy = self._root + live
+        if real_path(copy) != copy or not os.path.exists(copy):
+            return
+        if os.path.exists(live) and not are_equal(live, os.path.join(self._settings["frozen"], name)):
+            kept = Path(self._output, "removed-files", name)
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(live, kept)
+            self.warnings.append(
+                f"The task removed or renamed {live}, which had changed since the run was submitted. "
+                f"That version is kept as {kept}."
+            )
+        if not are_equal(copy, live):
+            shutil.copyfile(copy, live)
+        os.unlink(copy)
+        link(live, copy)
+
+    def move_between_disks(self, source: str, to: str) -> bool:
+        """Does a rename that fails only because the mirror is on another disk than the project. Says whether it has."""
+        paths = [self._locate(source), self._locate(to)]
+        outside = [os.path.dirname(path) for path in paths if not is_within(path, [self._root])]
+        if [os.stat(folder).st_dev for folder in outside] != [os.stat(self._settings["project"]).st_dev]:
+            return False
+        move(*paths)
+        return True
 
     def on_symlink(self, path: str) -> None:
         """Notes a new link into the mirror, as `ln -s "$PWD/a" b` makes. It would lead nowhere after the task."""
@@ -137,15 +179,15 @@ class NativeGuard(Guard):
             with suppress(Stopped, OSError):
                 self._settle(real, state)
 
-    def _make_lasting(self, link: str) -> None:
+    def _make_lasting(self, name: str) -> None:
         """Leads a link to where its target will lie when the mirror is gone."""
-        target, start = real_path(link), self._root + self._settings["start"]
-        if is_within(target, [self._root]) and is_within(link, [self._root]):
-            target = os.path.relpath(target, os.path.dirname(link))
+        target, start = real_path(name), self._root + self._settings["start"]
+        if is_within(target, [self._root]) and is_within(name, [self._root]):
+            target = os.path.relpath(target, os.path.dirname(name))
         elif is_within(target, [start]):
             target = os.path.join(self._output, os.path.relpath(target, start))
-        os.unlink(link)
-        os.symlink(target.removeprefix(self._root), link)
+        os.unlink(name)
+        os.symlink(target.removeprefix(self._root), name)
 
     def _settle(self, real: str, state: str) -> None:
         claim = self._claims.on(real)

@@ -1,6 +1,5 @@
 """Moves what a task wrote by relative paths: from its mirror to its folder and back, and on into the project."""
 
-import filecmp
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from jaxhpc._util.environment import PRELOAD
-from jaxhpc._util.files import regular_files
+from jaxhpc._util.files import are_equal, move, regular_files
 from jaxhpc._util.locks import in_turn
 from jaxhpc.model.project import LOCK_FILES, MANIFESTS, RESULT_FILE
 from jaxhpc.workdir.claims import CONTESTED, MERGED, PUBLISHED, Claim, Claims, add_to_list, read_list
@@ -21,31 +20,6 @@ from jaxhpc.workdir.lineage import Lineage
 from jaxhpc.workdir.links import SHOWN_MARK, is_within, real_path, signature, target_of
 
 _NOT_OUTPUTS = ("__pycache__", ".venv", ".pixi", ".ipynb_checkpoints")
-
-
-def _move(source: str | Path, to: str | Path) -> None:
-    """Moves a file or folder, also to another disk. A reader never finds it half there."""
-    os.makedirs(os.path.dirname(to), exist_ok=True)
-    try:
-        os.replace(source, to)
-    except OSError:
-        draft = os.path.join(os.path.dirname(to), f".jaxhpc-{os.urandom(4).hex()}")
-        try:
-            if os.path.isdir(source) and not os.path.islink(source):
-                shutil.copytree(source, draft, symlinks=True)
-            else:
-                shutil.copy2(source, draft, follow_symlinks=False)
-            os.replace(draft, to)
-        finally:
-            _remove(draft)
-        _remove(source)
-
-
-def _remove(path: str | Path) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        shutil.rmtree(path)
-    else:
-        Path(path).unlink(missing_ok=True)
 
 
 # Between the mirror and the task's folder.
@@ -133,13 +107,13 @@ def put_away(folders: TaskFolders, layout: Layout) -> None:
     )
     folders.save_written(written)
     for path, place in moves.items():
-        _move(folders.root + path, folders.output / place)
+        move(folders.root + path, folders.output / place)
 
 
 def _has_frozen_content(folders: TaskFolders, path: str, layout: Layout) -> bool:
     if path not in layout.frozen or path == f"{layout.start}/{RESULT_FILE}" or not layout.sees_project:
         return False
-    return _are_equal(folders.root + path, str(folders.run / layout.frozen[path]))
+    return are_equal(folders.root + path, str(folders.run / layout.frozen[path]))
 
 
 def _belongs_in_project(path: str, layout: Layout, output_folders: set[str]) -> bool:
@@ -154,10 +128,10 @@ def bring_back(folders: TaskFolders) -> None:
     for path, place in own_files(folders).items():
         kept, mirror = folders.output / place, folders.root + path
         if os.path.isdir(mirror) and kept.is_dir():
-            shutil.copytree(kept, mirror, symlinks=True, dirs_exist_ok=True, copy_function=_move)
+            shutil.copytree(kept, mirror, symlinks=True, dirs_exist_ok=True, copy_function=move)
             shutil.rmtree(kept)
         else:
-            _move(kept, mirror)
+            move(kept, mirror)
         _remove_empty_parents(kept, folders.output)
 
 
@@ -203,10 +177,10 @@ def publish(folders: TaskFolders, keeps_warnings: bool = False) -> list[str]:
 def _publish_one(folders: TaskFolders, written: Written, path: str) -> str | None:
     kept = folders.output / written.kept_at[path]
     try:
-        if not os.path.lexists(kept) or _are_equal(str(kept), path):
+        if not os.path.lexists(kept) or are_equal(str(kept), path):
             return None
         if kept.is_symlink() and os.path.islink(path):  # such as wandb's latest-run. The last task's holds.
-            _move(kept, path)
+            move(kept, path)
             _remove_empty_parents(kept, folders.output)
             return None
         reason = _reason_to_keep(folders, written, str(kept), path)
@@ -241,7 +215,7 @@ def _reason_to_keep(folders: TaskFolders, written: Written, kept: str, path: str
         return "Other tasks wrote it too, so each has its own. If they are meant to use it together, use --share."
     frozen = folders.run / written.frozen.get(path, "")
     if overlap and frozen.is_file():
-        is_edited = not _are_equal(str(frozen), path)
+        is_edited = not are_equal(str(frozen), path)
         return "The project's has changed since the run was submitted." if is_edited else None
     if overlap and path in written.unseen:
         return (
@@ -255,13 +229,8 @@ def _overlap(kept: str, path: str) -> Iterator[str]:
     if os.path.isdir(kept) and os.path.isdir(path):
         for name in os.listdir(kept):
             yield from _overlap(f"{kept}/{name}", f"{path}/{name}")
-    elif os.path.lexists(path) and not _are_equal(kept, path):
+    elif os.path.lexists(path) and not are_equal(kept, path):
         yield path
-
-
-def _are_equal(one: str, other: str) -> bool:
-    filecmp.clear_cache()
-    return os.path.isfile(one) and os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
 
 
 def _move_into_project(folders: TaskFolders, kept: str, path: str, is_sweep: bool) -> None:
@@ -271,7 +240,7 @@ def _move_into_project(folders: TaskFolders, kept: str, path: str, is_sweep: boo
         if claim and claim.kind == PUBLISHED:
             claims.replace(Claim(path, claim.task, MERGED))
         for name in os.listdir(kept):
-            if not _are_equal(f"{kept}/{name}", f"{path}/{name}"):
+            if not are_equal(f"{kept}/{name}", f"{path}/{name}"):
                 _move_into_project(folders, f"{kept}/{name}", f"{path}/{name}", is_sweep)
         shutil.rmtree(kept)
         return
@@ -281,7 +250,7 @@ def _move_into_project(folders: TaskFolders, kept: str, path: str, is_sweep: boo
     claims.replace(Claim(path, task, PUBLISHED, os.path.relpath(kept, folders.output)))
     if os.path.isfile(target) and os.path.isfile(kept):
         shutil.copymode(target, kept)
-    _move(kept, target)
+    move(kept, target)
 
 
 def _keep_original(claims: Claims, path: str, target: str) -> None:
@@ -297,7 +266,7 @@ def _keep_original(claims: Claims, path: str, target: str) -> None:
 def _withdraw(folders: TaskFolders, claim: Claim) -> None:
     """Gives a published path back to its task. Left in the project, it would pass for the result of them all."""
     claims, target = folders.claims, os.path.realpath(claim.path)
-    _move(target, TaskFolders(folders.run, int(claim.task)).output / claim.detail)
+    move(target, TaskFolders(folders.run, int(claim.task)).output / claim.detail)
     if os.path.exists(claims.original(claim.path)):
         shutil.copy2(claims.original(claim.path), target)
     claims.replace(Claim(claim.path, claim.task, CONTESTED))
@@ -335,7 +304,7 @@ def set_aside(folders: TaskFolders, until: float, to: Path) -> None:
         folders.output.rename(to)
     for path in made:
         if os.path.lexists(path):  # it may have gone with its folder
-            _move(path, f"{to}/other-files{path}")
+            move(path, f"{to}/other-files{path}")
     folders.written_file.unlink(missing_ok=True)
     Path(folders.claims.list_of_new_files(str(folders.task))).unlink(missing_ok=True)
     Path(folders.claims.list_of_event_files(str(folders.task))).unlink(missing_ok=True)

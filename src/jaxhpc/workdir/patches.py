@@ -46,9 +46,9 @@ def redirect_absolute_paths(root: str, frozen: Sequence[str]) -> None:
     """Leads imports, `open` and the main script from the project's frozen files to the task's copies."""
     opener, folders = _OpenFrozen(root, frozen), {os.path.dirname(path) for path in frozen}
     script, words = sys.argv[0], list(getattr(sys, "orig_argv", ()))
-    copy = opener.copy_of(script)
-    if copy and script in words and os.path.exists(copy):  # as after `cd ~/project` in a shell script
-        words[words.index(script)] = copy
+    live = os.path.realpath(script)
+    if live in frozen and script in words and os.path.exists(root + live):  # as after `cd ~/project`
+        words[words.index(script)] = root + live
         os.execv(sys.executable, [sys.executable, *words[1:]])
     for module in ("builtins", "io", "_io"):
         __import__(module).open = opener  # type: ignore[attr-defined]

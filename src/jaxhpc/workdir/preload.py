@@ -21,7 +21,8 @@ from jaxhpc.workdir.links import is_within, real_path
 from jaxhpc.workdir.native_guard import NativeGuard, Stopped
 
 # As in native/questions.c.
-_OPEN, _RENAME, _REMOVE, _SYMLINK, _START = range(5)
+_OPEN, _RENAME, _REMOVE, _SYMLINK, _START, _MOVE = range(6)
+_GO_ON, _STOP, _DONE = range(3)
 _QUESTION = struct.Struct("4i")
 _CURRENT_FOLDER = -100
 
@@ -45,6 +46,10 @@ class Preload:
     @property
     def reason_to_stop(self) -> str | None:
         return self._guard.reason
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._guard.warnings
 
     @contextmanager
     def serving(self) -> Iterator[Mapping[str, str]]:
@@ -94,6 +99,7 @@ class Preload:
             ",".join(words),
             "" if holds_ours else f"{temporary}/",
             settings["claims"] if settings["is_sweep"] else "",
+            os.path.join(settings["frozen"], ""),
             os.path.join(real_path(settings["project"]), ""),
             os.path.join(real_path(settings["root"]), ""),
         ]
@@ -125,15 +131,16 @@ class Preload:
         question = line.recv(_LONGEST_QUESTION)
         if user != os.getuid() or not question:
             return
+        answer = _GO_ON
         try:
-            self._ask_guard(process, question)
+            answer = self._ask_guard(process, question)
         except (Stopped, OSError):
             pass  # the call itself will meet a fault in its path, and say so in its own words
         except Exception:  # every program of the task would wait for ever if this thread ended
             sys.excepthook(*sys.exc_info())
-        line.send(bytes([bool(self._guard.reason)]), socket.MSG_NOSIGNAL)
+        line.send(bytes([_STOP if self._guard.reason else answer]), socket.MSG_NOSIGNAL)
 
-    def _ask_guard(self, process: int, question: bytes) -> None:
+    def _ask_guard(self, process: int, question: bytes) -> int:
         action, flags, *descriptors = _QUESTION.unpack_from(question)
         texts = os.fsdecode(question[_QUESTION.size :]).split("\0")[:-1]
 
@@ -151,6 +158,9 @@ class Preload:
             self._guard.on_symlink(path(0))
         elif action == _START:
             self._guard.on_start(_folder_of(process, _CURRENT_FOLDER), texts[0], texts[1], texts[2:])
+        elif action == _MOVE and self._guard.move_between_disks(path(0), path(1)):
+            return _DONE
+        return _GO_ON
 
 
 def _folder_of(process: int, descriptor: int) -> str:

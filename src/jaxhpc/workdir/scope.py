@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 
+from .lineage import is_named_like_a_checkpoint
 from .links import is_within
 
 TYPE_CHECKING = False
@@ -20,7 +21,7 @@ _OF_LOCKS = (".lock", "_lock", "-lock", ".lck", ".lockfile", "/lock", "/lock.mdb
 
 
 class Scope:
-    """`settings` are those that mirror.py writes. Every path is absolute."""
+    """`settings` are those that settings.py writes. Every path is absolute."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -32,7 +33,10 @@ class Scope:
         if is_within(path, self._settings["guarded"]):
             return True
         words = self.own_part(path).lower().translate(str.maketrans("_-.", "///")).split("/")
-        return any(word.rstrip("s") in _WORDS_FOR_OUTPUTS for word in words) and not self._is_a_cache(path)
+        if any(word.rstrip("s") in _WORDS_FOR_OUTPUTS for word in words):
+            return not self._is_a_cache(path)
+        # Not in a temporary folder, to which each task may copy the same weights.pt.
+        return is_named_like_a_checkpoint(os.path.basename(path)) and self.may_be_an_output(path)
 
     def may_be_an_output(self, path: str) -> bool:
         """Judges any other path. It may be a download, which all may read. But no task may overwrite another's."""
@@ -49,6 +53,8 @@ class Scope:
         """Says whether the user shares a path, or a tool that lets many use it at once."""
         if is_within(path, self._settings["free"]) or is_a_lock(path) or path.endswith(_OF_JAXS_CACHE):
             return True
+        if self._is_jaxhpcs(path):
+            return True
         folders = self.own_part(path).split("/")[:-1]
         is_hidden_at_home = path.startswith(f"{self._settings['home']}/.") and any(
             f[:1] == "." for f in folders
@@ -57,6 +63,14 @@ class Scope:
             name in _OF_TOOLS or name.startswith("xla_gpu_") or (name[:1] == "." and "cache" in name)
             for name in folders
         )
+
+    def _is_jaxhpcs(self, path: str) -> bool:
+        """Says whether a path in the folder of runs is ours. Scripts write there too, as TensorBoard's writers do."""
+        runs = self._settings["runs"]
+        if not is_within(path, [runs]):
+            return False
+        name = path[len(runs) :].lstrip("/").partition("/")[0]
+        return name[:1] == "." or name == "submitit" or os.path.isdir(f"{runs}/{name}/submissions")
 
     def _is_a_cache(self, path: str) -> bool:
         """Judges a path outside the project."""

@@ -21,6 +21,7 @@ MOST_WALKED = 100_000
 class Walks:
     def __init__(self, settings: dict[str, Any], end_task: Callable[[str], NoReturn]) -> None:
         self._settings, self._root, self._end_task = settings, settings["root"], end_task
+        self._left_linked = [*settings["free"], settings["runs"]]
 
     def handlers(self) -> dict[str, Callable[..., None]]:
         """Returns a handler for the audit event of each kind of walk."""
@@ -46,7 +47,11 @@ class Walks:
                 if entry.name.startswith(".") or not entry.is_dir() or is_environment(entry.path):
                     continue
                 target = target_of(entry.path)
-                if target and not os.path.islink(target) and not is_within(target, self._settings["free"]):
+                if (
+                    target
+                    and not os.path.islink(target)
+                    and not is_within(real_path(target), self._left_linked)
+                ):
                     names = os.listdir(target)
                     room -= len(names)
                     if room < 0:

@@ -13,6 +13,7 @@
 struct statx;
 int __open_2(const char *, int), __open64_2(const char *, int);
 int __openat_2(int, const char *, int), __openat64_2(int, const char *, int);
+int __xstat(int, const char *, struct stat *), __xstat64(int, const char *, struct stat64 *);
 int __lxstat(int, const char *, struct stat *), __lxstat64(int, const char *, struct stat64 *);
 int __fxstatat(int, int, const char *, struct stat *, int), __fxstatat64(int, int, const char *, struct stat64 *, int);
 int statx(int, const char *, int, unsigned, struct statx *);
@@ -22,9 +23,10 @@ int renameat2(int, const char *, int, const char *, unsigned);
 #define TWICE(DO, name) DO(name) DO(name##64)
 #define EACH_FUNCTION(DO)                                                                                    \
     TWICE(DO, open) TWICE(DO, openat) DO(__open_2) DO(__open64_2) DO(__openat_2) DO(__openat64_2)            \
-    TWICE(DO, creat) TWICE(DO, fopen) TWICE(DO, freopen) TWICE(DO, truncate)                                 \
-    TWICE(DO, lstat) TWICE(DO, fstatat) TWICE(DO, __lxstat) TWICE(DO, __fxstatat) DO(statx) TWICE(DO, readdir) \
-    DO(readlink) DO(readlinkat) DO(chdir) DO(symlink) DO(symlinkat)                                         \
+    TWICE(DO, creat) TWICE(DO, fopen) TWICE(DO, freopen) TWICE(DO, truncate) TWICE(DO, readdir) DO(statx)    \
+    TWICE(DO, stat) TWICE(DO, lstat) TWICE(DO, fstatat)                                                      \
+    TWICE(DO, __xstat) TWICE(DO, __lxstat) TWICE(DO, __fxstatat)                                             \
+    DO(readlink) DO(readlinkat) DO(chdir) DO(symlink) DO(symlinkat)                                          \
     DO(link) DO(linkat) DO(rename) DO(renameat) DO(renameat2) DO(unlink) DO(unlinkat) DO(remove) DO(rmdir)   \
     DO(execve) DO(execvpe) DO(posix_spawn) DO(posix_spawnp) DO(posix_spawn_file_actions_addopen)
 #define DECLARE(name) static __typeof__(name) *real_##name;
@@ -44,12 +46,17 @@ __attribute__((constructor)) static void start(void) {
     errno = error;
 }
 
+/* Puts the task's own version in the place of a path. The room for it is taken only when needed, since a signal
+ * handler's stack may be small. */
+#define USE_OWN_VERSION(folder, path, is_read)                                                               \
+    int is_in_doubt = hides_links && may_be_live(folder, path);                                              \
+    char twin[is_in_doubt ? PATH_MAX : 1];                                                                   \
+    if (is_in_doubt) path = own_version(folder, path, is_read, twin)
+
 /* Opening. */
 
 #define BEFORE_OPEN(folder, flags)                                                                           \
-    int may_be_live = may_read_live(path, flags);                                                            \
-    char twin[may_be_live ? 2 * PATH_MAX : 1];                                                               \
-    if (may_be_live) path = to_read(folder, path, twin);                                                     \
+    USE_OWN_VERSION(folder, path, !(flags & (O_WRONLY | O_RDWR | O_DIRECTORY | O_PATH)));                    \
     before_open(folder, path, flags)
 
 /* An allocator that is starting up may open a file, and dlsym would then wait for it for ever. */
@@ -101,7 +108,7 @@ static int flags_of(const char *mode) {
         return REAL(freopen##BITS)(path, mode, stream);                                                      \
     }                                                                                                        \
     int truncate##BITS(const char *path, off##BITS##_t size) {                                               \
-        before_open(AT_FDCWD, path, O_WRONLY);                                                               \
+        BEFORE_OPEN(AT_FDCWD, O_WRONLY);                                                                     \
         return REAL(truncate##BITS)(path, size);                                                             \
     }
 
@@ -110,18 +117,25 @@ DEFINE_OPENERS(64)
 
 int posix_spawn_file_actions_addopen(
     posix_spawn_file_actions_t *actions, int descriptor, const char *path, int flags, mode_t mode) {
-    before_open(AT_FDCWD, path, flags);
+    BEFORE_OPEN(AT_FDCWD, flags);
     return REAL(posix_spawn_file_actions_addopen)(actions, descriptor, path, flags, mode);
 }
 
-/* Looking at a link, and listing a folder. */
+/* Looking at a file or a link, and listing a folder. */
 
 #define LOOK(name, folder, flags, ...)                                                                       \
-    char target[PATH_MAX];                                                                                   \
+    char target[flags & AT_SYMLINK_NOFOLLOW ? PATH_MAX : 1];                                                 \
+    USE_OWN_VERSION(folder, path, 0);                                                                        \
     if (flags & AT_SYMLINK_NOFOLLOW) path = seen_through(folder, path, target);                              \
     return IF_THERE(name, __VA_ARGS__)
 
 #define DEFINE_LOOKERS(BITS)                                                                                 \
+    int stat##BITS(const char *path, struct stat##BITS *status) {                                            \
+        LOOK(stat##BITS, AT_FDCWD, 0, path, status);                                                         \
+    }                                                                                                        \
+    int __xstat##BITS(int version, const char *path, struct stat##BITS *status) {                            \
+        LOOK(__xstat##BITS, AT_FDCWD, 0, version, path, status);                                             \
+    }                                                                                                        \
     int lstat##BITS(const char *path, struct stat##BITS *status) {                                           \
         LOOK(lstat##BITS, AT_FDCWD, AT_SYMLINK_NOFOLLOW, path, status);                                      \
     }                                                                                                        \
@@ -190,19 +204,20 @@ int linkat(int folder, const char *path, int to_folder, const char *to, int flag
     return REAL(linkat)(folder, seen_through(folder, path, target), to_folder, to, flags);
 }
 
-int rename(const char *path, const char *to) {
-    before_rename(AT_FDCWD, path, AT_FDCWD, to, 0);
-    return REAL(rename)(path, to);
-}
+#define RENAME(name, folder, to_folder, flags, ...)                                                          \
+    USE_OWN_VERSION(to_folder, to, 0);                                                                       \
+    before_rename(folder, path, to_folder, to, flags);                                                       \
+    if (!IF_THERE(name, __VA_ARGS__)) return 0;                                                              \
+    return flags ? -1 : move_between_disks(folder, path, to_folder, to)
+
+int rename(const char *path, const char *to) { RENAME(rename, AT_FDCWD, AT_FDCWD, 0, path, to); }
 
 int renameat(int folder, const char *path, int to_folder, const char *to) {
-    before_rename(folder, path, to_folder, to, 0);
-    return REAL(renameat)(folder, path, to_folder, to);
+    RENAME(renameat, folder, to_folder, 0, folder, path, to_folder, to);
 }
 
 int renameat2(int folder, const char *path, int to_folder, const char *to, unsigned flags) {
-    before_rename(folder, path, to_folder, to, flags);
-    return IF_THERE(renameat2, folder, path, to_folder, to, flags);
+    RENAME(renameat2, folder, to_folder, flags, folder, path, to_folder, to, flags);
 }
 
 int unlink(const char *path) {

@@ -10,7 +10,7 @@
 
 #define LINK_MARK "/./" /* as in links.py */
 
-static int hides_links;
+int hides_links;
 
 /* The linked folder that a walk has last entered, and the folder of the mirror from which it came. */
 static struct stat entered;
@@ -26,7 +26,7 @@ void start_hiding_links(void) {
 void jaxhpc_show_links(void) { hides_links = 0; }
 
 /* Writes the real path of the folder that holds a file, as find_folder does. */
-static char *find_parent(int folder, const char *path, char parent[PATH_MAX]) {
+char *find_parent(int folder, const char *path, char parent[PATH_MAX]) {
     const char *slash = strrchr(path, '/');
     strcpy(parent, ".");
     if (slash && slash - path < PATH_MAX - 1) *(char *)mempcpy(parent, path, slash + 1 - path) = '\0';
@@ -38,7 +38,7 @@ static char *find_parent(int folder, const char *path, char parent[PATH_MAX]) {
 }
 
 /* Another task's links must stay in sight, or jaxhpc would follow them as it takes that mirror down. */
-static int lies_in_the_mirror(int folder, const char *path) {
+int lies_in_the_mirror(int folder, const char *path) {
     char parent[PATH_MAX];
     return starts_with(find_parent(folder, path, parent), mirror);
 }
@@ -93,43 +93,6 @@ const char *to_open(int folder, const char *path, int flags, char target[PATH_MA
     if (path && !strcmp(path, "..") && is_the_entered(folder)) found = came_from;
     errno = error;
     return found;
-}
-
-/* Says whether a call may read the live project: by an absolute path, or by ".." from a linked folder. */
-int may_read_live(const char *path, int flags) {
-    if (!hides_links || !path || flags & (O_WRONLY | O_RDWR | O_DIRECTORY | O_PATH)) return 0;
-    return starts_with(path, "../") || (starts_with(path, project) && !starts_with(path, mirror));
-}
-
-static long long nanoseconds(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
-
-/* Says whether the task has another version of a file, and got or wrote that after the project's last changed. */
-static int has_own_version(const char *twin, const char *live) {
-    struct stat own, theirs;
-    if (syscall(SYS_newfstatat, AT_FDCWD, twin, &own, AT_SYMLINK_NOFOLLOW) || !S_ISREG(own.st_mode)) return 0;
-    if (syscall(SYS_newfstatat, AT_FDCWD, live, &theirs, 0)) return 1;
-    return nanoseconds(own.st_mtim) != nanoseconds(theirs.st_mtim) &&
-           nanoseconds(own.st_ctim) >= nanoseconds(theirs.st_ctim);
-}
-
-/* Returns what such a call must read, such as the frozen copy of a config that was edited while the task waited. */
-const char *to_read(int folder, const char *path, char twin[2 * PATH_MAX]) {
-    char *live = (char *)mempcpy(twin, mirror, strlen(mirror)) - 1;
-    const char *name = strrchr(path, '/') + 1;
-    int error = errno;
-    int is_live = starts_with(find_parent(folder, path, live), project) && !starts_with(live, mirror);
-    int is_replaced = is_live && strlen(live) + strlen(name) < PATH_MAX && has_own_version(twin, strcat(live, name));
-    errno = error;
-    return is_replaced ? twin : path;
-}
-
-/* After a change to "..", goes back into the mirror if that change has led from a linked folder to the live project. */
-void return_to_the_mirror(const char *path) {
-    if (!hides_links || !starts_with(path, "..")) return;
-    char twin[2 * PATH_MAX], *here = (char *)mempcpy(twin, mirror, strlen(mirror)) - 1;
-    int error = errno;
-    if (*find_folder(AT_FDCWD, here, PATH_MAX) && !starts_with(here, mirror)) syscall(SYS_chdir, twin);
-    errno = error;
 }
 
 /* Corrects an entry's type. A run's mirrors are not listed, since a walk would go through their links to all else. */

@@ -15,7 +15,7 @@
 static char settings_entry[3 * PATH_MAX], settings[3 * PATH_MAX];
 static const char *socket_name, *library, *checkpoint_words, *node_folder, *claims_folder;
 static long run_began;
-const char *mirror, *project;
+const char *mirror, *project, *frozen_folder;
 
 size_t count_of(char *const *texts) {
     size_t count = 0;
@@ -42,6 +42,7 @@ int read_settings(void) {
     checkpoint_words = strsep(&rest, "\t");
     node_folder = strsep(&rest, "\t");
     claims_folder = strsep(&rest, "\t");
+    frozen_folder = strsep(&rest, "\t");
     project = strsep(&rest, "\t");
     mirror = rest;
     if (!mirror || *mirror != '/' || strlen(mirror) >= PATH_MAX || strlen(name) > 100) return 0;
@@ -50,14 +51,16 @@ int read_settings(void) {
     return 1;
 }
 
-enum action { OPEN, RENAME, REMOVE, SYMLINK, START };
+enum action { OPEN, RENAME, REMOVE, SYMLINK, START, MOVE };
+enum answer { GO_ON, STOP, DONE };
 
 struct question {
     int action, flags;
     int folders[2]; /* of the first two texts */
 };
 
-static void ask(struct question question, const char *const *texts) {
+/* Says whether the supervisor has done the deed itself. */
+static int ask(struct question question, const char *const *texts) {
     size_t count = count_of((char *const *)texts);
     struct iovec parts[1 + count];
     parts[0] = (struct iovec){&question, sizeof question};
@@ -69,16 +72,17 @@ static void ask(struct question question, const char *const *texts) {
 
     /* A signal must not let a call through, nor make one fail that could not fail before. */
     long line = syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    char must_stop = 0;
-    if (line < 0) return;
+    char answer = GO_ON;
+    if (line < 0) return 0;
     if (TEMP_FAILURE_RETRY(syscall(SYS_connect, line, &address, length)) == 0 &&
         TEMP_FAILURE_RETRY(syscall(SYS_sendmsg, line, &message, MSG_NOSIGNAL)) > 0)
-        TEMP_FAILURE_RETRY(syscall(SYS_read, line, &must_stop, 1));
+        TEMP_FAILURE_RETRY(syscall(SYS_read, line, &answer, 1));
     syscall(SYS_close, line);
-    if (must_stop) _exit(1);
+    if (answer == STOP) _exit(1);
+    return answer == DONE;
 }
 
-static int may_be_guarded(const char *path) {
+int may_be_guarded(const char *path) {
     return socket_name && path && *path && !starts_with(path, "/dev/") && !starts_with(path, "/proc/") &&
            !starts_with(path, "/sys/") && !strstr(path, "/site-packages/") && !strstr(path, "__pycache__/");
 }
@@ -133,9 +137,22 @@ void before_rename(int folder, const char *path, int to_folder, const char *to, 
     errno = error;
 }
 
+/* Follows a failed rename, since the mirror may lie on another disk than the project. Returns what rename would. */
+int move_between_disks(int folder, const char *path, int to_folder, const char *to) {
+    if (errno != EXDEV || !socket_name) return -1;
+    int is_moved = ask((struct question){MOVE, 0, {folder, to_folder}}, (const char *[]){path, to, NULL});
+    errno = EXDEV;
+    return is_moved ? 0 : -1;
+}
+
+static int is_frozen_and_live(int folder, const char *path) {
+    char twin[PATH_MAX];
+    return may_be_live(folder, path) && own_version(folder, path, 0, twin) != path;
+}
+
 void before_remove(int folder, const char *path) {
     int error = errno;
-    if (may_be_guarded(path) && may_be_another_tasks(folder, path))
+    if (may_be_guarded(path) && (may_be_another_tasks(folder, path) || is_frozen_and_live(folder, path)))
         ask((struct question){REMOVE, 0, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
