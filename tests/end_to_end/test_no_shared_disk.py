@@ -103,6 +103,22 @@ def test_a_sweep_in_an_image_is_evicted_and_ends_as_on_a_shared_disk(image):
     assert package.load(tasks[1]["folder"])[0].tolist() == tasks[1]["result"]["state"]
 
 
+@pytest.mark.slow
+def test_a_script_resumes_from_its_own_checkpoint_after_an_eviction():
+    code = """
+        import time
+        if not os.path.exists("ckpt/state"):
+            os.mkdir("ckpt"); Path("ckpt/state").write_text("half")
+            print("saved", flush=True); time.sleep(300)
+        report(resumed_from=Path("ckpt/state").read_text())
+    """
+    name = submit(script("s.py", code))
+    eventually(lambda: "saved" in logs(name), 240)
+    jaxhpc("evict", name)
+    (task,) = finished(name)
+    assert (task["result"], task["evictions"], logs(name).count("saved")) == ({"resumed_from": "half"}, 1, 1)
+
+
 def test_inputs_travel_and_outputs_return_after_a_failure_a_retry_and_a_rerun(tmp_path):
     write("../beside.txt", "beside")
     url = write(tmp_path / "fetched.txt", "fetched").as_uri()
