@@ -221,3 +221,27 @@ def test_requeue_gives_up_on_a_script_that_saves_nothing_and_a_cancel_ends_it():
     eventually(lambda: "began" in logs(name))
     jaxhpc("cancel", name)
     assert status(name)["state"] == "cancelled"
+
+
+def test_going_on_from_a_checkpoint_in_the_project_leaves_it_as_it_was():
+    Path("checkpoints").mkdir()
+    code = """
+        start = max(map(int, os.listdir("checkpoints")), default=0)
+        Path("checkpoints", str(start)).unlink(missing_ok=True)
+        Path("checkpoints", x).write_text(x); Path("outputs/model.pkl").write_text(x)
+        report(start=start)
+    """
+    Path("outputs").mkdir()
+    finished(first := submit(script("s.py", code), "--set=steps=3"))
+    for steps in ("10", "5"):
+        jaxhpc("rerun", first, f"--set=steps={steps}", "--resume")
+        (task,) = finished("last")
+        assert (
+            task["result"] == {"start": 3} and Path(task["folder"], "outputs/model.pkl").read_text() == steps
+        )
+    assert [path.read_text() for path in [*Path("checkpoints").iterdir(), *Path("outputs").iterdir()]] == [
+        "3",
+        "3",
+    ]
+    jaxhpc("rerun", "last", "--set=steps=7", "--resume")
+    assert results("last") == [{"start": 5}]

@@ -159,11 +159,11 @@ def test_an_absolute_path_and_a_path_up_from_data_lead_to_the_newest_version_of_
     code = f"""set -e
         cp {project}/config.json first
         printf 1 > config.json; (cd data; cat ../config.json) > second
-        printf m > model; sleep 0.05; cp model {project}/model; cp {project}/model third
+        printf m > model; cp {project}/model third
     """
     (task,) = finished(submit(write("s.sh", code)))
     found = [Path(task["folder"], name).read_text() for name in ("first", "second", "third")]
-    assert found == ["0", "1", "m"] and Path("model").read_text() == "m"
+    assert found == ["0", "1", "m"]
 
 
 def test_pruning_by_real_paths_keeps_the_latest_checkpoint_and_a_link_from_pwd_outlasts_the_task():

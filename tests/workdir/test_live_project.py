@@ -1,10 +1,11 @@
 """A task that goes to the live project, as a job script does with `cd ~/project`, still uses its own frozen files."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
-from support import eventually, finished, links_in, queue_closed, results, script, submit, write
+from support import eventually, finished, jaxhpc, links_in, queue_closed, results, run, script, submit, write
 
 READERS = {
     "cat": "cat PROJECT/conf/a.toml",
@@ -116,9 +117,36 @@ def test_a_task_that_clears_a_folder_of_the_live_project_does_not_resume_from_it
     assert Path("trial/progress.json").read_text() == "1"
 
 
-def test_a_task_copies_its_new_file_to_the_live_project(project):
-    finished(submit(write("s.sh", f"set -e; echo 1 > a; echo 2 > b; cp a {project}/; mv b {project}/b")))
-    assert [Path(name).read_text() for name in "ab"] == ["1\n", "2\n"]
+BY_BOTH_PATHS = """
+mkdir -p a/b; echo 1 > $P/a/b/f; cat a/b/f; echo 2 > a/b/g; cat $P/a/b/g; ls a/b; ls $P/a/b; echo $P/a/b/* | wc -w
+mkdir -p $P/c/d; echo 3 > c/d/f; cat $P/c/d/f; ls $P/c/d
+echo 4 > $P/top; cat top; mv $P/top $P/renamed; cat renamed; ls | grep -c top || true
+mkdir e; echo 5 > e/f; [ -d $P/e -a -r $P/e/f ]; ls $P/e; cp $P/e/f copy; (cd $P/e; cat f); tar -C $P -c e | tar t
+echo 6 >> $P/e/f; cat e/f; mv $P/e/f $P/e/g; ls e; rm -r $P/e; [ ! -e e ]
+printf '#!/bin/sh\\necho 7' > tool; chmod +x $P/tool; $P/tool; rm $P/tool; [ ! -e tool ]
+rm -r $P/old; mkdir old; ls old; mkdir k; echo > $P/k/f; rm -r $P/k; [ ! -e k ]; mkdir k
+python -c "import os, shutil; os.mkdir('h'); shutil.copytree('$P/c', '$P/h/i'); print(os.listdir('h/i/d'))"
+"""
+
+
+@pytest.mark.parametrize("sweep", [[], ["--sweep=x=1,5", "--max-running=1"]])
+def test_an_absolute_path_and_a_relative_one_are_the_same_place(project, sweep):
+    write("old/a", ""), write("s.sh", f'set -e; [ "$2" != 5 ] || exit 0; ({BY_BOTH_PATHS}) > $ANSWERS 2>&1')
+    by_hand = Path(shutil.copytree(".", "../by-hand")).resolve()
+    run("bash", "s.sh", cwd=by_hand, env={"P": str(by_hand), "ANSWERS": "../expected"})
+    Path("../alias").symlink_to(project)
+    name = submit(
+        "s.sh", *sweep, f"--env=P={project.parent}/alias", f"--env=ANSWERS={project.parent}/answers"
+    )
+    jaxhpc("wait", name, status=None)
+    assert Path("../answers").read_text() == Path("../expected").read_text()
+    assert finished(name) and not links_in(".")
+
+
+def test_a_run_finds_an_earlier_runs_folder_from_the_live_project(project):
+    submit(write("a.sh", "mkdir ckpt; echo 7 > ckpt/model"))
+    code = f"(cd {project}; [ -f ckpt/model ] && cat ckpt/model) > result.json"
+    assert results(submit(write("b.sh", code), "--after=a")) == [7]
 
 
 def test_a_task_that_has_left_its_folder_is_told_so_when_it_is_stopped(project):

@@ -72,7 +72,7 @@ def test_a_shell_stops_before_it_meets_anothers_file_and_does_no_more(second_tim
 def test_outside_the_project_a_program_stops_before_it_overwrites_anothers_output(savers, open_folder):
     (open_folder / "results/store").mkdir(parents=True)
     name = shell(f'cd {open_folder}/results; {savers}/plain fopen "$2"', *IN_TURN)
-    assert_second_is_stopped(name, os.path.relpath(open_folder / "results/store/state"))
+    assert_second_is_stopped(name, open_folder / "results/store/state")
 
 
 @pytest.mark.parametrize(

@@ -217,10 +217,11 @@ def test_which_files_are_frozen():
         "experiments/b.yaml",
         "scripts/c.sh",
     ]
-    frozen += ["uv.lock", ".env", "requirements.txt", "data/named.json"]
+    frozen += ["uv.lock", ".env", ".envrc", "requirements.txt", "data/named.json", "bin/train", "bin/go.sh"]
     others = ["data/meta.json", "images/info.yaml", "outputs/1/config.yaml", "notes.txt", "big.json"]
-    for path in frozen + others:
+    for path in [*frozen, *others, "bin/table.csv"]:
         write(path, "")
+    write("bin/train", "#!/bin/sh").chmod(0o755), write("bin/compiled", "\x7fELF").chmod(0o755)
     os.truncate("big.json", 2**21)
     os.truncate("uv.lock", 2**21)
     files = plan_snapshot(None, Path.cwd(), ["--splits=data/named.json"]).files

@@ -117,6 +117,8 @@ class Code(Struct, frozen=True):
     environment: StoredEnvironment | None = None
     task_builds_environment: bool = False
     """The command calls uv or pixi, and no environment could be stored for it."""
+    git_head: tuple[str, str] | None = None
+    """The commit and the full name of the branch, which is HEAD if there was none."""
 
     def original_of(self, name: str) -> str:
         """Returns the absolute path of what was frozen under a name in the copy."""

@@ -123,14 +123,18 @@ class WorkingFolder:
         earlier = [run.task_folders(0) for run in earlier_runs if run.description.tasks == 1]
         if order.submitted_by:
             earlier.append(TaskFolders(Path(order.submitted_by[0]), order.submitted_by[1]))
-        work = order.work
+        work, folders = order.work, self._folders
+        is_sweep = order.isolate and (order.is_sweep or folders.written().stays_apart)
+        submitted = self._run.order_file(order.submission).stat().st_mtime
         return Plan(
             code=code,
             author=author,
             start=order.folder,
             runs=_runs_as_named(order.folder),
-            is_sweep=order.is_sweep and order.isolate,
-            run_began=self._folders.first_start_of_run() - _CLOCKS_MAY_DIFFER_BY if order.is_sweep else 0,
+            is_sweep=is_sweep,
+            run_began=folders.first_start() - _CLOCKS_MAY_DIFFER_BY if is_sweep else 0,
+            # An earlier run may well build a program for this one.
+            waited=None if order.after else (submitted, folders.first_start(order.submission)),
             shared=order.shared,
             unguarded=[work.fixed_folder] if isinstance(work, Function) else [],
             earlier=earlier,

@@ -133,4 +133,6 @@ def carry_over(task: TaskStatus, new: TaskFolders) -> None:
             shutil.copytree(Path(path).parent.parent, new.output / "hydra", symlinks=True, dirs_exist_ok=True)
     new.written_file.parent.mkdir(exist_ok=True)
     new.earlier_starts_file.write_text(json.dumps(task.start_times()))
-    new.save_written(replace(old.written(), for_project=[], frozen={}, unseen=[], warnings=[]))
+    new.save_written(
+        replace(old.written(), for_project=[], frozen={}, unseen=[], warnings=[], stays_apart=True)
+    )

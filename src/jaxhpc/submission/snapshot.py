@@ -19,11 +19,18 @@ from msgspec.structs import replace
 
 from jaxhpc._util.files import CODE_STORE, audience, regular_files, replacing, runs_folder
 from jaxhpc.errors import BadInput
-from jaxhpc.model.project import CONFIG_FOLDER, DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER
+from jaxhpc.model.project import (
+    CONFIG_FOLDER,
+    DATA_FOLDER,
+    LOCK_FILES,
+    MANIFESTS,
+    OUTPUT_FOLDER,
+    SHELL_SUFFIXES,
+)
 from jaxhpc.model.site import REMOTE_STATE
 from jaxhpc.model.work import Code
 from jaxhpc.submission.environments.manifests import NATIVE_SOURCE, local_packages, own_project
-from jaxhpc.submission.project_files import IGNORE_FILE, Ignored, walk_project
+from jaxhpc.submission.project_files import IGNORE_FILE, Ignored, git, walk_project
 from jaxhpc.workdir.folders import unmirrored
 
 MOST_BYTES, MOST_FILES = 100 * 2**20, 10_000
@@ -34,7 +41,7 @@ _CONFIG = re.compile(
     r".*\.(ya?ml|toml|json5?|jsonnet|libsonnet|ini|cfg|conf|config|gin|xml|env|flags|args|properties|textproto|pbtxt"
     r"|sh|bash|zsh|sbatch|slurm|smk|mk|[Rr]|jl|lua|pl|pyx|cu)"
     r"|(.*[_.-])?(config|settings|h?params|parameters|args|flags|options|requirements)([_.-].*)?\.txt"
-    r"|Makefile|Snakefile|justfile|\.env\..*"
+    r"|Makefile|Snakefile|justfile|\.env\..*|\.envrc"
 )
 
 
@@ -99,7 +106,14 @@ class CodeSnapshot:
             target=place_of(self.target) if self.target else None,
             import_paths=tuple(dict.fromkeys(frozen)),
             digest=digest.hexdigest()[:20],
+            git_head=self._git_head(),
         )
+
+    def _git_head(self) -> tuple[str, str] | None:
+        if not (self.root / ".git").is_dir():
+            return None
+        words = (git(self.root, "rev-parse", "HEAD", "--symbolic-full-name", "HEAD") or "").split()
+        return (words[0], words[1]) if words else None
 
     def own_import_paths(self, imports_from_start: bool) -> list[Path]:
         """Lists those that a script's job needs. `python -m` imports from the folder that it starts in."""
@@ -196,12 +210,13 @@ def _find_files(
                 f"own folder, or list what is not your code in {root / IGNORE_FILE}, one name a line."
             )
     beside_code = CodeSnapshot(root, target, start, python).folders | {start}
-    configs = [
-        file
-        for folder, names in others.items()
-        if folder in beside_code or _holds_configs(folder.relative_to(root), names)
-        for file in filter(is_wanted, _configs_among(folder, names))
-    ]
+    configs: list[Path] = []
+    for folder, names in others.items():
+        relative = folder.relative_to(root)
+        if folder in beside_code or _holds_configs(relative, names):
+            configs += filter(is_wanted, _configs_among(folder, names))
+        elif not _holds_data_or_outputs(relative):
+            configs += filter(_is_a_script, filter(is_wanted, _configs_among(folder, names)))
     fitting = _smallest_that_fit(configs)
     in_any_case = [*_environment_files({*beside_code, *start.parents}), *_named_files(words, start, root)]
     for folder in (start / text for text in config_folders):
@@ -257,6 +272,17 @@ def _is_program(folder: Path, name: str) -> bool:
     return "." not in name and os.access(folder / name, os.X_OK)
 
 
+def _is_a_script(file: Path) -> bool:
+    if file.suffix:
+        return file.suffix in SHELL_SUFFIXES
+    with file.open("rb") as opened:
+        return opened.read(2) == b"#!"
+
+
+def _holds_data_or_outputs(relative: Path) -> bool:
+    return any(OUTPUT_FOLDER.fullmatch(part) or DATA_FOLDER.fullmatch(part) for part in relative.parts)
+
+
 def _holds_configs(relative: Path, names: Sequence[str]) -> bool:
     """Judges a folder with no Python in it. One that holds data or outputs is not frozen, even if it has a config."""
     if any(map(OUTPUT_FOLDER.fullmatch, relative.parts[:1])) and not CONFIG_FOLDER.fullmatch(
@@ -265,7 +291,7 @@ def _holds_configs(relative: Path, names: Sequence[str]) -> bool:
         return False
     if any(map(CONFIG_FOLDER.fullmatch, relative.parts)):
         return True
-    if any(OUTPUT_FOLDER.fullmatch(part) or DATA_FOLDER.fullmatch(part) for part in relative.parts):
+    if _holds_data_or_outputs(relative):
         return False
     visible = [name for name in names if not name.startswith(".") and not name.endswith((".md", ".txt"))]
     return all(map(_CONFIG.fullmatch, visible))

@@ -52,6 +52,8 @@ class Layout(Struct, frozen=True):
     """For the copies of frozen files: where each came from, in the run folder."""
     linked: list[str] = field(default_factory=list)
     """The project's files and folders for which it had a link."""
+    names: dict[str, str] = field(default_factory=dict)
+    """For a mirrored folder outside the project, the user's link that leads there."""
     sees_project: bool = True
     """If not, the mirror has only what was sent to the node."""
     author: Author | None = None
@@ -72,6 +74,8 @@ class Written(Struct, frozen=True, omit_defaults=True):
     author: Author | None = None
     warnings: list[str] = field(default_factory=list)
     """Of a move into the project that the login node made."""
+    stays_apart: bool = False
+    """The task goes on from another run's files, so none of its own may take their place in the project."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,9 @@ class TaskFolders:
     def claims(self) -> Claims:
         return Claims(str(self.run / "claims"))
 
-    def first_start_of_run(self) -> float:
-        """Returns when any task of the run first asked this, by the disk's own clock."""
-        mark = self.run / ".first-start"
+    def first_start(self, submission: int | None = None) -> float:
+        """Returns when any task of the run, or of one submission, first asked this, by the disk's own clock."""
+        mark = self.run / (f".first-start-{submission}" if submission else ".first-start")
         with suppress(FileExistsError):
             mark.touch(exist_ok=False)
         return mark.stat().st_mtime
@@ -144,7 +148,7 @@ class TaskFolders:
         return _read(self.written_file, Written) if self.written_file.exists() else Written()
 
     def save_written(self, written: Written) -> None:
-        if written.kept_at or self.written_file.exists():
+        if written.kept_at or written.stays_apart or self.written_file.exists():
             write_atomically(self.written_file, json.dumps({"format": 2, **msgspec.to_builtins(written)}))
 
 
@@ -159,6 +163,8 @@ class Plan(Struct, frozen=True):
     is_sweep: bool = False
     run_began: float = 0
     """No task of the run has written a file that is older."""
+    waited: tuple[float, float] | None = None
+    """When the task was submitted, and when any task of that submission first started. None if edits are expected."""
     shared: Sequence[str] = ()
     unguarded: Sequence[str] = ()
     """Folders that jaxhpc itself writes from inside the work."""

@@ -19,7 +19,7 @@ from .claims import APPENDED, CONTESTED, OPENED, SEVERAL, WRITTEN, Claim, Claims
 from .lineage import Lineage, is_named_like_a_checkpoint
 from .links import SHOWN_MARK, is_within, link, real_path, target_of
 from .patches import PatchLibraries, redirect_absolute_paths
-from .scope import Scope, is_a_lock
+from .scope import Scope, is_a_download, is_a_lock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:  # importing these would slow the start of every Python
@@ -28,7 +28,6 @@ if TYPE_CHECKING:  # importing these would slow the start of every Python
 
 EVENT_FILE = "tfevents"
 """TensorBoard reads the files that have this in their names."""
-_HUGGING_FACE = ".cache/huggingface/download/"
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -124,7 +123,7 @@ class Guard:
             os.unlink(path)
             link(original, path)
         else:
-            self._stop("read", real, claim)
+            self._stop(real, claim)
 
     def _before_resuming(self, real: str) -> None:
         trusted_runs = self._settings["trusted_runs"]  # None stands for all
@@ -139,7 +138,7 @@ class Guard:
                 f"It was stopped before it could read {real}, which looks like a checkpoint. The run {run} wrote "
                 "that with other arguments or code. To start from step 0, move the checkpoint away, or give each "
                 "experiment a path of its own, such as {output}. To go on from it, retry with --resume, or add: "
-                f"--share {os.path.relpath(real, self._settings['start'])}"
+                f"--share {self._as_typed(real)}"
             )
 
     def _before_writing(self, path: str, flags: int) -> None:
@@ -223,7 +222,7 @@ class Guard:
                     self._claims.replace(Claim(real, SEVERAL, APPENDED))
                 return
             if claim.task != self._task:
-                self._stop("overwrite", real, claim)
+                self._stop(real, claim)
             if claim.kind == OPENED:
                 self._claims.replace(Claim(real, self._task, kind))
         if not exists:
@@ -236,9 +235,8 @@ class Guard:
             self._on_remove(source)
             self._before_moving(self._locate(source))
             real = self._locate(to)
-            is_for_own_copy = real_path(real) == self._root + real  # native/project.c sees to that
-            is_a_download = _HUGGING_FACE in os.fsdecode(source)  # which is the same for all tasks
-            if self._scope.is_guarded(real) and not (is_for_own_copy or is_a_download):
+            is_for_own_copy = real_path(real) == self._root + real  # native/twins.c sees to that
+            if self._scope.is_guarded(real) and not (is_for_own_copy or is_a_download(os.fsdecode(source))):
                 self._claim(real, WRITTEN)
                 if os.path.isdir(source) or is_named_like_a_checkpoint(self._scope.own_part(real)):
                     self._lineage.add(real)
@@ -258,7 +256,7 @@ class Guard:
         real = self._locate(path)
         claim = self._claims.nearest(real) if self._scope.is_guarded(real) else None
         if claim and claim.task != self._task and os.path.lexists(path):
-            self._stop("delete", real, claim)
+            self._stop(real, claim)
 
     def _on_rmtree(self, path: Any, *_: object) -> None:
         """Replaces a link that is to be deleted by an empty folder.
@@ -293,11 +291,11 @@ class Guard:
         if os.path.dirname(inside) == self._output and target_of(inside, SHOWN_MARK):
             os.unlink(inside)
 
-    def _stop(self, action: str, path: str, claim: Claim) -> NoReturn:
+    def _stop(self, path: str, claim: Claim) -> NoReturn:
         writer = "other tasks" if claim.task == SEVERAL else f"task {claim.task}"
         verb = "may write" if claim.is_only_opened() else "wrote"
         self._end_task(
-            f"It was stopped before it could {action} {path}, which {writer} of this run {verb}. "
+            f"It was stopped before it could use {path}, which {writer} of this run {verb}. "
             f"{self._remedy(claim.path)}"
         )
 
@@ -308,8 +306,12 @@ class Guard:
             own_path = f"such as a relative path with no `cd {start}` before it"
         return (
             f"Give each task a path of its own, {own_path}. If the tasks are meant to use it together, add: "
-            f"--share {os.path.relpath(path, start)}"
+            f"--share {self._as_typed(path)}"
         )
+
+    def _as_typed(self, path: str) -> str:
+        relative = os.path.relpath(path, self._settings["start"])
+        return path if relative.startswith("../../") else relative
 
     def _end_task(self, reason: str) -> NoReturn:
         """Exits at once. A script may well catch an exception, and go on as if it had the file."""

@@ -12,9 +12,10 @@ from jaxhpc._util.files import regular_files
 from jaxhpc._util.waiting import wait_until
 from jaxhpc.model.project import DATA_FOLDER, LOCK_FILES, MANIFESTS, OUTPUT_FOLDER, RESULT_FILE
 from jaxhpc.model.work import Code
+from jaxhpc.workdir import repository
 from jaxhpc.workdir.claims import APPENDED, CONTESTED, PUBLISHED
 from jaxhpc.workdir.folders import Layout, Plan, TaskFolders
-from jaxhpc.workdir.links import is_environment, is_within, link, signature
+from jaxhpc.workdir.links import is_environment, is_within, link, real_path, signature
 from jaxhpc.workdir.mentions import Mentions
 from jaxhpc.workdir.settings import write_settings
 
@@ -29,6 +30,10 @@ def _parents(path: str) -> Iterator[str]:
     while path != "/":
         path = os.path.dirname(path)
         yield path
+
+
+def _holds(folder: str, paths: Iterable[str]) -> bool:
+    return any(is_within(path, [folder]) for path in paths)
 
 
 def folders_below(top: str, most: int) -> tuple[list[str], int] | None:
@@ -82,6 +87,7 @@ class Mirror:
         self._copies: dict[str, tuple[int, int]] = {}
         self._linked: list[str] = []
         self._users_links: list[str] = []
+        self._names: dict[str, str] = {}
         self._small_room, self._output_room = _MOST_IN_SMALL_FOLDERS, _MOST_IN_OUTPUT_FOLDERS
         self._frozen_texts: list[bytes] = []
         self._beside_the_runs: set[str] = set()
@@ -117,6 +123,8 @@ class Mirror:
         self._mentions = Mentions([*self._frozen_texts, os.fsencode(plan.arguments)])
         self._placed.add(f"{plan.start}/{RESULT_FILE}")  # through a link, the task's result would be lost
         self._add_runs()
+        self._add_git()
+        self._add_folders_behind_links()
         self._link_above_the_project()
         self._link_the_project(is_first=True)
         layout = Layout(
@@ -128,6 +136,7 @@ class Mirror:
             copies=self._copies,
             frozen=frozen,
             linked=self._linked,
+            names=self._names,
             author=plan.author,
         )
         outputs_elsewhere = [
@@ -149,7 +158,7 @@ class Mirror:
 
     def _holds_outputs(self, folder: str) -> bool:
         plan = self._plan
-        is_inner = is_within(folder, [plan.project]) and not is_within(plan.start, [folder])
+        is_inner = is_within(folder, [plan.project, *self._names]) and not is_within(plan.start, [folder])
         is_ours = is_within(folder, [plan.runs]) and folder not in self._beside_the_runs
         return is_inner and not is_ours and os.path.isdir(folder)
 
@@ -258,6 +267,38 @@ class Mirror:
             for folder in found[0]:
                 self._make_real(folder)
 
+    def _add_git(self) -> None:
+        path, copy = f"{self._plan.project}/.git", self._folders.work / "git"
+        if path not in self._placed and repository.as_submitted(self._plan.code, copy) and self._place(path):
+            link(str(copy), self._root + path)
+
+    def _add_folders_behind_links(self) -> None:
+        """Treats a link such as outputs -> /scratch/ada/outputs as a folder of the project.
+
+        The folder is mirrored under its real path, so that every path to it has the same twin.
+        """
+        plan = self._plan
+        for top in dict.fromkeys([plan.start, plan.project] if plan.is_sweep else []):
+            for entry in list(os.scandir(top)):
+                if not (entry.is_symlink() and entry.is_dir()) or entry.path in self._placed:
+                    continue
+                real, ours = os.path.realpath(entry.path), [plan.project, os.path.realpath(plan.runs)]
+                if real in self._real or is_within(real, [*ours, *plan.shared]) or _holds(real, ours):
+                    continue
+                inner = self._folders_of_its_own(entry.name, real)
+                if inner and self._place(real):
+                    self._make_real_unless_anothers(inner)
+                    self._names[real] = entry.path
+                    self._users_links.append(entry.path)
+                    self._placed.add(entry.path)
+                    link(self._root + real, self._root + entry.path)
+
+    def _make_real_unless_anothers(self, folders: Iterable[str]) -> None:
+        has_claims = self._claims.exist()
+        for path in folders:
+            if not has_claims or (self._source_of(path) and os.path.dirname(path) in self._real):
+                self._make_real(path)
+
     def _link_above_the_project(self) -> None:
         """Makes `../data` work. The nearest folders come first.
 
@@ -266,7 +307,9 @@ class Mirror:
         plan, room = self._plan, _MOST_ABOVE_THE_PROJECT
         above = [folder for folder in self._real if not self._is_listed_whole(folder) and folder != plan.runs]
         for folder in sorted(above, key=len, reverse=True):
-            is_far = is_within(os.path.dirname(os.path.dirname(plan.project)), [folder])
+            is_far = is_within(os.path.dirname(os.path.dirname(plan.project)), [folder]) or (
+                _holds(folder, self._names) and not is_within(plan.project, [folder])
+            )
             with suppress(OSError), os.scandir(folder) as listing:
                 names = [entry.name for entry in islice(listing, room + 1)]
                 if is_far and len(names) > _MOST_IN_A_FAR_FOLDER:
@@ -280,7 +323,7 @@ class Mirror:
     def _is_listed_whole(self, folder: str) -> bool:
         plan = self._plan
         is_runs = folder == plan.runs and folder not in (plan.start, plan.project)
-        return not is_runs and (folder == plan.start or is_within(folder, [plan.project]))
+        return not is_runs and (folder == plan.start or is_within(folder, [plan.project, *self._names]))
 
     def _link_all(self, folder: str, names: Iterable[str]) -> None:
         prefix = os.path.join(folder, "")
@@ -299,6 +342,8 @@ class Mirror:
             except OSError:  # it has been deleted since the freeze
                 continue
             self._real[folder] = changed_at
+            if entries and not is_first and real_path(self._root + folder) != self._root + folder:
+                continue  # a link has taken its place, and new links would land in the project
             for entry in entries:
                 if entry.path in self._placed or entry.name in (*LOCK_FILES, "__pycache__"):
                     continue
@@ -308,11 +353,9 @@ class Mirror:
                 is_folder = entry.is_dir(follow_symlinks=False)
                 inner = []
                 if source and is_first and is_folder and self._plan.is_sweep:
-                    inner = self._folders_of_its_own(entry)
-                for path in inner:
-                    if not has_claims or (self._source_of(path) and os.path.dirname(path) in self._real):
-                        self._make_real(path)
-                        left.append(path)
+                    inner = self._folders_of_its_own(entry.name, entry.path)
+                    self._make_real_unless_anothers(inner)
+                    left += filter(self._real.__contains__, inner)
                 self._placed.add(entry.path)
                 if not inner and (source or entry.is_file()):
                     self._linked.append(entry.path)
@@ -335,23 +378,23 @@ class Mirror:
         original = self._claims.original(path)
         return original if os.path.exists(original) else None
 
-    def _folders_of_its_own(self, entry: os.DirEntry[str]) -> list[str]:
-        """Lists the folders below an entry that are to be real ones.
+    def _folders_of_its_own(self, name: str, path: str) -> list[str]:
+        """Lists the folders at and below a path that are to be real ones.
 
         In a sweep, a folder that may take outputs is mirrored, so that each task's new files stay apart.
         It is mirrored whole or not at all. A program that walks it would pass over a link to a folder.
         """
-        if entry.name[0] == ".":
+        if name[0] == ".":
             return []
-        is_for_outputs = OUTPUT_FOLDER.fullmatch(entry.name)
+        is_for_outputs = OUTPUT_FOLDER.fullmatch(name)
         most = self._output_room if is_for_outputs else min(self._small_room, _MOST_IN_A_SMALL_FOLDER)
-        found = folders_below(entry.path, most)
-        if not found or is_environment(entry.path) or os.path.ismount(entry.path):
+        found = folders_below(path, most)
+        if not found or is_environment(path) or os.path.ismount(path):
             return []
         folders, count = found
         if is_for_outputs:
             self._output_room -= count
-        elif DATA_FOLDER.fullmatch(entry.name) and self._has_data(entry.path):
+        elif DATA_FOLDER.fullmatch(name) and self._has_data(path):
             return []
         else:
             self._small_room -= count

@@ -10,12 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxhpc._util.files import are_equal, move, regular_files
 from jaxhpc._util.locks import in_turn
-from jaxhpc.workdir.claims import OPENED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
+from jaxhpc.model.project import CHECKPOINT, DATA_FOLDER
+from jaxhpc.workdir.claims import OPENED, PUBLISHED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
+from jaxhpc.workdir.edits import Edits
 from jaxhpc.workdir.guard import Guard
 from jaxhpc.workdir.lineage import is_named_like_a_checkpoint
-from jaxhpc.workdir.links import is_within, link, real_path, state_of, target_of
+from jaxhpc.workdir.links import is_within, real_path, state_of, target_of
+from jaxhpc.workdir.scope import is_a_download
+from jaxhpc.workdir.twins import Twins
 
 _LARGEST_COPY_IN_DOUBT = 2**23
 _MOST_CLAIMS_ELSEWHERE, _MOST_IN_ONE_FOLDER = 200, 20
@@ -39,7 +42,7 @@ class NativeGuard(Guard):
         super().__init__(settings)
         self.reason: str | None = None
         """Why the task must stop, if it must."""
-        self.warnings: list[str] = []
+        self.twins, self._edits = Twins(settings), Edits(settings)
         self._in_doubt: dict[str, str] = {}
         """The state of each path that the task has opened in place, and may or may not write."""
         self._claims_elsewhere = Counter[str]()
@@ -48,6 +51,8 @@ class NativeGuard(Guard):
 
     def on_open(self, path: str, flags: int) -> None:
         path = self._locate(path)
+        if flags & os.O_CREAT and not os.path.lexists(path):
+            self.twins.before_making(path)
         may_only_read = flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_APPEND | os.O_EXCL)
         if may_only_read and self._is_of_a_database(path):
             return
@@ -55,66 +60,48 @@ class NativeGuard(Guard):
             self._before_any_use(path)
             return
         self._on_open(path, None, flags)
-        may_overwrite = flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND
-        if self._settings["is_sweep"] and may_overwrite and not self._cannot_write(path, flags):
+        if not flags & (os.O_WRONLY | os.O_RDWR):
+            self._before_reading_elsewhere(real_path(path))
+        elif self._settings["is_sweep"] and not flags & os.O_APPEND and not self._cannot_write(path, flags):
             self._claim_elsewhere(real_path(path))
+
+    def on_look(self, path: str) -> None:
+        """Stops a task that asks whether another's file is there, since it may skip its own work if it is."""
+        real = real_path(path)
+        claim = self._claims.on(real)
+        is_made = claim and (claim.kind == WRITTEN or (claim.kind == PUBLISHED and os.path.isfile(real)))
+        if is_made and not os.path.exists(self._claims.original(real)):
+            self._before_reading(real)
+        self._before_reading_elsewhere(real)
+
+    def on_mkdir(self, path: str) -> None:
+        self.twins.before_making(self._locate(path))
 
     def on_rename(self, source: str, to: str, flags: int) -> None:
         if not (flags & _NO_REPLACE and os.path.lexists(to)):  # mv tries that first, also on a folder
+            self.twins.before_making(self._locate(to))
             self._on_rename(source, to)
-            if self._settings["is_sweep"] and not os.path.isdir(to):
+            if self._settings["is_sweep"] and not os.path.isdir(to) and not is_a_download(source):
                 self._claim_elsewhere(self._locate(to))
-            self._give_up_copies(self._locate(source))
+            self.twins.before_removing(self._locate(source))
 
     def on_remove(self, path: str) -> None:
         self._on_remove(path)
-        self._give_up_copies(self._locate(path))
+        self.twins.before_removing(self._locate(path))
 
-    def _give_up_copies(self, live: str) -> None:
-        """Stops the task's copies from standing for frozen files that it is about to remove from the live project."""
-        project, top = self._settings["project"], self._settings["frozen"]
-        if not is_within(live, [project]):
-            return
-        frozen = Path(top, os.path.relpath(live, project))
-        for file in [frozen] if frozen.is_file() else regular_files(frozen):
-            with in_turn(Path(self._settings["scratch"], "copying")):  # all ranks may come together
-                self._give_up_copy(str(file.relative_to(top)))
-
-    def _give_up_copy(self, name: str) -> None:
-        """Puts the task's copy in the project, and a link in its place. An edit that the task has not seen is kept."""
-        live = os.path.join(self._settings["project"], name)
-        copy = self._root + live
-        if real_path(copy) != copy or not os.path.exists(copy):
-            return
-        if os.path.exists(live) and not are_equal(live, os.path.join(self._settings["frozen"], name)):
-            kept = Path(self._output, "removed-files", name)
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(live, kept)
-            self.warnings.append(
-                f"The task removed or renamed {live}, which had changed since the run was submitted. "
-                f"That version is kept as {kept}."
-            )
-        if not are_equal(copy, live):
-            shutil.copyfile(copy, live)
-        os.unlink(copy)
-        link(live, copy)
-
-    def move_between_disks(self, source: str, to: str) -> bool:
-        """Does a rename that fails only because the mirror is on another disk than the project. Says whether it has."""
-        paths = [self._locate(source), self._locate(to)]
-        outside = [os.path.dirname(path) for path in paths if not is_within(path, [self._root])]
-        if [os.stat(folder).st_dev for folder in outside] != [os.stat(self._settings["project"]).st_dev]:
-            return False
-        move(*paths)
-        return True
+    def on_other_disk(self, source: str, to: str, keeps_source: bool) -> bool:
+        return self.twins.cross_disks(self._locate(source), self._locate(to), keeps_source)
 
     def on_symlink(self, path: str) -> None:
         """Notes a new link into the mirror, as `ln -s "$PWD/a" b` makes. It would lead nowhere after the task."""
         self._folders_with_links.add(os.path.dirname(self._locate(path)))  # ln renames the link at once
+        self.twins.before_making(self._locate(path))
 
     def on_start(self, folder: str, program: str, search_path: str, arguments: Sequence[str]) -> None:
-        """Guards each path among the arguments of a program that will not load the library."""
+        """Checks a program for an edit. If it will not load the library, guards each path among its arguments."""
         file = os.path.join(folder, program) if "/" in program else shutil.which(program, path=search_path)
+        if file and self._edits.is_edited(real_path(file)):
+            self._stop_for_edit(real_path(file))
         if not (file and _lacks_the_library(file, arguments)):
             return
         for word in (word for word in arguments if "=" in word or not word.startswith("-")):
@@ -129,6 +116,24 @@ class NativeGuard(Guard):
         database = _BESIDE_A_DATABASE.sub("", real_path(path))
         return bool(_DATABASE.search(database)) or database in read_list(self._settings["databases"])
 
+    def _before_reading_elsewhere(self, real: str) -> None:
+        """Stops the task before it reads edited code, or an array that another task has saved outside the project."""
+        if self._edits.is_edited_code(real):
+            self._stop_for_edit(real)
+        *folders, name = self._scope.own_part(real).split("/")
+        is_a_result = CHECKPOINT.search(name) and not any(map(DATA_FOLDER.fullmatch, folders))
+        if self._scope.is_guarded(real) or not (is_a_result and self._scope.may_be_an_output(real)):
+            return
+        claim = self._claims.on(real)
+        if claim and claim.task != self._task:
+            self._stop(real, claim)
+
+    def _stop_for_edit(self, real: str) -> NoReturn:
+        self._end_task(
+            f"It was stopped before it could use {real}, which is not frozen, and has changed since the task was "
+            "submitted. That could change its result. Undo the change before a retry, or retry at once to take it."
+        )
+
     def _claim_elsewhere(self, real: str) -> None:
         """Stops the task before it overwrites another's file in any folder outside the project, whatever its name."""
         if self._scope.is_guarded(real) or not self._scope.may_be_an_output(real):
@@ -142,7 +147,7 @@ class NativeGuard(Guard):
                 self._claims.release(real)
             claim = self._claims.take(Claim(real, self._task, WRITTEN))
         if claim and claim.task != self._task:
-            self._stop("overwrite", real, claim)
+            self._stop(real, claim)
 
     def _before_any_use(self, path: str) -> None:
         """Lets tasks use one file while none of them changes it. A linked one is copied, if that costs little."""

@@ -63,6 +63,9 @@ def show_new_files(folders: TaskFolders, layout: Layout) -> None:
 
 def _place_for(path: str, layout: Layout, output: Path) -> str:
     """Chooses a free name in the task's folder. If it can, that is the relative path that the work used."""
+    for folder, name in layout.names.items():
+        if is_within(path, [folder]):
+            path = name + path.removeprefix(folder)
     if is_within(path, [layout.project]):
         places = [f"files/{os.path.relpath(path, layout.project)}"]
     else:
@@ -95,7 +98,8 @@ def put_away(folders: TaskFolders, layout: Layout) -> None:
     for_project = [
         path
         for path in kept_at
-        if path in before.for_project or _belongs_in_project(path, layout, output_folders)
+        if not before.stays_apart
+        and (path in before.for_project or _belongs_in_project(path, layout, output_folders))
     ]
     written = Written(
         kept_at,
@@ -104,6 +108,7 @@ def put_away(folders: TaskFolders, layout: Layout) -> None:
         unseen=[] if layout.sees_project else [path for path in for_project if path not in layout.copies],
         is_sweep=layout.is_sweep,
         author=layout.author,
+        stays_apart=before.stays_apart,
     )
     folders.save_written(written)
     for path, place in moves.items():

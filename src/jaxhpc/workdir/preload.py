@@ -15,14 +15,15 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 
 from jaxhpc._util.environment import PRELOAD
+from jaxhpc.workdir.edits import CODE_SUFFIXES
 from jaxhpc.workdir.guard import read_settings
 from jaxhpc.workdir.lineage import FIRST_WORDS, MARKS
 from jaxhpc.workdir.links import is_within, real_path
 from jaxhpc.workdir.native_guard import NativeGuard, Stopped
 
 # As in native/questions.c.
-_OPEN, _RENAME, _REMOVE, _SYMLINK, _START, _MOVE = range(6)
-_GO_ON, _STOP, _DONE = range(3)
+_OPEN, _RENAME, _REMOVE, _SYMLINK, _START, _CROSS_DISKS, _LOOK, _MKDIR, _LIST = range(9)
+_GO_ON, _STOP, _YES = range(3)
 _QUESTION = struct.Struct("4i")
 _CURRENT_FOLDER = -100
 
@@ -49,7 +50,7 @@ class Preload:
 
     @property
     def warnings(self) -> list[str]:
-        return self._guard.warnings
+        return self._guard.twins.warnings
 
     @contextmanager
     def serving(self) -> Iterator[Mapping[str, str]]:
@@ -96,12 +97,12 @@ class Preload:
         holds_ours = any(is_within(path, [temporary]) for path in [*settings["guarded"], settings["root"]])
         return [
             str(settings["run_began"]),
+            str(int(settings["waited"][0]) if settings["waited"] else 0),
             ",".join(words),
+            "".join(f"{suffix}," for suffix in CODE_SUFFIXES) if settings["waited"] else "",
             "" if holds_ours else f"{temporary}/",
             settings["claims"] if settings["is_sweep"] else "",
-            os.path.join(settings["frozen"], ""),
-            os.path.join(real_path(settings["project"]), ""),
-            os.path.join(real_path(settings["root"]), ""),
+            os.path.join(settings["root"], ""),
         ]
 
     def before_start(self, folder: str, words: Sequence[str], search_path: str) -> None:
@@ -133,14 +134,15 @@ class Preload:
             return
         answer = _GO_ON
         try:
-            answer = self._ask_guard(process, question)
+            answer = _YES if self._ask_guard(process, question) else _GO_ON
         except (Stopped, OSError):
             pass  # the call itself will meet a fault in its path, and say so in its own words
         except Exception:  # every program of the task would wait for ever if this thread ended
             sys.excepthook(*sys.exc_info())
         line.send(bytes([_STOP if self._guard.reason else answer]), socket.MSG_NOSIGNAL)
 
-    def _ask_guard(self, process: int, question: bytes) -> int:
+    def _ask_guard(self, process: int, question: bytes) -> bool:
+        """Says whether the answer is yes. Most questions need none."""
         action, flags, *descriptors = _QUESTION.unpack_from(question)
         texts = os.fsdecode(question[_QUESTION.size :]).split("\0")[:-1]
 
@@ -158,9 +160,15 @@ class Preload:
             self._guard.on_symlink(path(0))
         elif action == _START:
             self._guard.on_start(_folder_of(process, _CURRENT_FOLDER), texts[0], texts[1], texts[2:])
-        elif action == _MOVE and self._guard.move_between_disks(path(0), path(1)):
-            return _DONE
-        return _GO_ON
+        elif action == _LOOK:
+            self._guard.on_look(path(0))
+        elif action == _MKDIR:
+            self._guard.on_mkdir(path(0))
+        elif action == _CROSS_DISKS:
+            return self._guard.on_other_disk(path(0), path(1), bool(flags))
+        elif action == _LIST:
+            return self._guard.twins.lists_all(real_path(path(0)))
+        return False
 
 
 def _folder_of(process: int, descriptor: int) -> str:

@@ -55,6 +55,8 @@ class Scope:
             return True
         if self._is_jaxhpcs(path):
             return True
+        if path.endswith("/.git/HEAD"):  # `git checkout` rewrites it
+            return False
         folders = self.own_part(path).split("/")[:-1]
         is_hidden_at_home = path.startswith(f"{self._settings['home']}/.") and any(
             f[:1] == "." for f in folders
@@ -82,3 +84,8 @@ class Scope:
 
 def is_a_lock(path: str) -> bool:
     return path.lower().endswith(_OF_LOCKS)
+
+
+def is_a_download(draft: str) -> bool:
+    """Says whether a file that is being renamed comes from Hugging Face, and so is the same for all tasks."""
+    return ".cache/huggingface/download/" in draft

@@ -26,7 +26,8 @@ int renameat2(int, const char *, int, const char *, unsigned);
     TWICE(DO, creat) TWICE(DO, fopen) TWICE(DO, freopen) TWICE(DO, truncate) TWICE(DO, readdir) DO(statx)    \
     TWICE(DO, stat) TWICE(DO, lstat) TWICE(DO, fstatat)                                                      \
     TWICE(DO, __xstat) TWICE(DO, __lxstat) TWICE(DO, __fxstatat)                                             \
-    DO(readlink) DO(readlinkat) DO(chdir) DO(symlink) DO(symlinkat)                                          \
+    DO(readlink) DO(readlinkat) DO(chdir) DO(symlink) DO(symlinkat) DO(opendir) DO(mkdir) DO(mkdirat)        \
+    DO(access) DO(faccessat) DO(chmod) DO(fchmodat) DO(utimensat)                                            \
     DO(link) DO(linkat) DO(rename) DO(renameat) DO(renameat2) DO(unlink) DO(unlinkat) DO(remove) DO(rmdir)   \
     DO(execve) DO(execvpe) DO(posix_spawn) DO(posix_spawnp) DO(posix_spawn_file_actions_addopen)
 #define DECLARE(name) static __typeof__(name) *real_##name;
@@ -48,22 +49,22 @@ __attribute__((constructor)) static void start(void) {
 
 /* Puts the task's own version in the place of a path. The room for it is taken only when needed, since a signal
  * handler's stack may be small. */
-#define USE_OWN_VERSION(folder, path, is_read)                                                               \
-    int is_in_doubt = hides_links && may_be_live(folder, path);                                              \
-    char twin[is_in_doubt ? PATH_MAX : 1];                                                                   \
-    if (is_in_doubt) path = own_version(folder, path, is_read, twin)
+#define USE_OWN_VERSION(folder, path, hiding)                                                                  \
+    int path##_may_be_live = may_be_live(folder, path);                                                      \
+    char twin_of_##path[path##_may_be_live ? PATH_MAX : 1];                                                  \
+    if (path##_may_be_live) path = own_version(folder, path, hiding, twin_of_##path)
 
 /* Opening. */
 
 #define BEFORE_OPEN(folder, flags)                                                                           \
-    USE_OWN_VERSION(folder, path, !(flags & (O_WRONLY | O_RDWR | O_DIRECTORY | O_PATH)));                    \
+    USE_OWN_VERSION(folder, path, A_FILE);                                                                   \
     before_open(folder, path, flags)
 
 /* An allocator that is starting up may open a file, and dlsym would then wait for it for ever. */
 #define OPEN(name, folder, ...)                                                                              \
-    char target[flags & O_NOFOLLOW ? PATH_MAX : 1];                                                          \
+    char target[flags & (O_NOFOLLOW | O_EXCL) ? PATH_MAX : 1];                                               \
     BEFORE_OPEN(folder, flags);                                                                              \
-    if (flags & O_NOFOLLOW) path = to_open(folder, path, flags, target);                                     \
+    if (flags & (O_NOFOLLOW | O_EXCL)) path = to_open(folder, path, flags, target);                          \
     return real_##name ? real_##name(__VA_ARGS__) : (int)syscall(SYS_openat, folder, path, flags, mode)
 
 #define READ_MODE                                                                                            \
@@ -125,8 +126,9 @@ int posix_spawn_file_actions_addopen(
 
 #define LOOK(name, folder, flags, ...)                                                                       \
     char target[flags & AT_SYMLINK_NOFOLLOW ? PATH_MAX : 1];                                                 \
-    USE_OWN_VERSION(folder, path, 0);                                                                        \
+    USE_OWN_VERSION(folder, path, A_FILE);                                                                   \
     if (flags & AT_SYMLINK_NOFOLLOW) path = seen_through(folder, path, target);                              \
+    else before_look(folder, path);                                                                          \
     return IF_THERE(name, __VA_ARGS__)
 
 #define DEFINE_LOOKERS(BITS)                                                                                 \
@@ -162,6 +164,14 @@ int statx(int folder, const char *path, int flags, unsigned wanted, struct statx
     LOOK(statx, folder, flags, folder, path, flags, wanted, status);
 }
 
+int access(const char *path, int mode) { LOOK(access, AT_FDCWD, 0, path, mode); }
+int faccessat(int folder, const char *path, int mode, int flags) { LOOK(faccessat, folder, flags, folder, path, mode, flags); }
+
+DIR *opendir(const char *path) {
+    USE_OWN_VERSION(AT_FDCWD, path, A_FOLDER);
+    return REAL(opendir)(path);
+}
+
 ssize_t readlink(const char *path, char *text, size_t room) {
     char target[PATH_MAX];
     return REAL(readlink)(seen_through(AT_FDCWD, path, target), text, room);
@@ -173,12 +183,36 @@ ssize_t readlinkat(int folder, const char *path, char *text, size_t room) {
 }
 
 int chdir(const char *path) {
+    USE_OWN_VERSION(AT_FDCWD, path, NOTHING);
     if (REAL(chdir)(path)) return -1;
     return_to_the_mirror(path);
     return 0;
 }
 
-/* Linking, renaming and removing. */
+/* Changing a file's mode or time. */
+
+#define CHANGE(name, folder, ...)                                                                            \
+    USE_OWN_VERSION(folder, path, A_FILE);                                                                   \
+    return REAL(name)(__VA_ARGS__)
+
+int chmod(const char *path, mode_t mode) { CHANGE(chmod, AT_FDCWD, path, mode); }
+int fchmodat(int folder, const char *path, mode_t mode, int flags) { CHANGE(fchmodat, folder, folder, path, mode, flags); }
+
+int utimensat(int folder, const char *path, const struct timespec times[2], int flags) {
+    CHANGE(utimensat, folder, folder, path, times, flags);
+}
+
+/* Making a folder, linking, renaming and removing. */
+
+#define MKDIR(name, folder, ...)                                                                             \
+    char target[PATH_MAX];                                                                                   \
+    USE_OWN_VERSION(folder, path, NOTHING);                                                               \
+    before_mkdir(folder, path);                                                                              \
+    path = seen_through(folder, path, target); /* the link may have outlived its folder */                   \
+    return REAL(name)(__VA_ARGS__)
+
+int mkdir(const char *path, mode_t mode) { MKDIR(mkdir, AT_FDCWD, path, mode); }
+int mkdirat(int folder, const char *path, mode_t mode) { MKDIR(mkdirat, folder, folder, path, mode); }
 
 int symlink(const char *target, const char *path) {
     before_symlink(target, AT_FDCWD, path);
@@ -190,25 +224,25 @@ int symlinkat(const char *target, int folder, const char *path) {
     return REAL(symlinkat)(target, folder, path);
 }
 
-int link(const char *path, const char *to) {
-    char target[PATH_MAX];
-    before_open(AT_FDCWD, path, O_RDONLY);
-    before_open(AT_FDCWD, to, LINKING);
-    return REAL(link)(seen_through(AT_FDCWD, path, target), to);
-}
+#define LINK(name, folder, to_folder, ...)                                                                   \
+    char target[PATH_MAX];                                                                                   \
+    BEFORE_OPEN(folder, O_RDONLY);                                                                           \
+    before_open(to_folder, to, LINKING);                                                                     \
+    path = seen_through(folder, path, target);                                                               \
+    return REAL(name)(__VA_ARGS__) ? cross_disks(folder, path, to_folder, to, 1) : 0
+
+int link(const char *path, const char *to) { LINK(link, AT_FDCWD, AT_FDCWD, path, to); }
 
 int linkat(int folder, const char *path, int to_folder, const char *to, int flags) {
-    char target[PATH_MAX];
-    before_open(folder, path, O_RDONLY);
-    before_open(to_folder, to, LINKING);
-    return REAL(linkat)(folder, seen_through(folder, path, target), to_folder, to, flags);
+    LINK(linkat, folder, to_folder, folder, path, to_folder, to, flags);
 }
 
 #define RENAME(name, folder, to_folder, flags, ...)                                                          \
-    USE_OWN_VERSION(to_folder, to, 0);                                                                       \
+    USE_OWN_VERSION(folder, path, NOTHING);                                                               \
+    USE_OWN_VERSION(to_folder, to, A_FILE);                                                                  \
     before_rename(folder, path, to_folder, to, flags);                                                       \
     if (!IF_THERE(name, __VA_ARGS__)) return 0;                                                              \
-    return flags ? -1 : move_between_disks(folder, path, to_folder, to)
+    return flags ? -1 : cross_disks(folder, path, to_folder, to, 0)
 
 int rename(const char *path, const char *to) { RENAME(rename, AT_FDCWD, AT_FDCWD, 0, path, to); }
 
@@ -220,28 +254,38 @@ int renameat2(int folder, const char *path, int to_folder, const char *to, unsig
     RENAME(renameat2, folder, to_folder, flags, folder, path, to_folder, to, flags);
 }
 
+#define BEFORE_REMOVE(folder, is_folder)                                                                     \
+    USE_OWN_VERSION(folder, path, NOTHING);                                                               \
+    before_remove(folder, path, is_folder)
+
 int unlink(const char *path) {
-    before_remove(AT_FDCWD, path);
+    BEFORE_REMOVE(AT_FDCWD, 0);
     return REAL(unlink)(path);
 }
 
 int remove(const char *path) {
-    before_remove(AT_FDCWD, path);
+    BEFORE_REMOVE(AT_FDCWD, 0);
     return REAL(remove)(path);
 }
 
 int unlinkat(int folder, const char *path, int flags) {
-    before_remove(folder, path);
+    BEFORE_REMOVE(folder, flags & AT_REMOVEDIR);
     if (!REAL(unlinkat)(folder, path, flags)) return 0;
     return flags & AT_REMOVEDIR ? remove_linked_folder(folder, path) : -1;
 }
 
-int rmdir(const char *path) { return REAL(rmdir)(path) ? remove_linked_folder(AT_FDCWD, path) : 0; }
+int rmdir(const char *path) {
+    BEFORE_REMOVE(AT_FDCWD, 1);
+    return REAL(rmdir)(path) ? remove_linked_folder(AT_FDCWD, path) : 0;
+}
 
 /* Starting a program. */
 
 #define START(name, ...)                                                                                     \
     char *entries[count_of(environment) + 3], libraries[room_for_libraries(environment)];                    \
+    int is_a_path = program && strchr(program, '/') && may_be_live(AT_FDCWD, program);                       \
+    char twin[is_a_path ? PATH_MAX : 1];                                                                     \
+    if (is_a_path) program = own_version(AT_FDCWD, program, NOTHING, twin);                               \
     before_start(program, arguments);                                                                        \
     return REAL(name)(__VA_ARGS__, arguments, guarded(environment, entries, libraries))
 

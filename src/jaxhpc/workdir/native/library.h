@@ -1,7 +1,7 @@
 /* The library that every program of a task loads through LD_PRELOAD. scripts/build_hook.py compiles it.
  *
  * calls.c stands before the C library's functions. It has questions.c ask the supervisor first, links.c hide the
- * mirror's links, and project.c find the task's own version of a file. All of this may run in a signal handler, after
+ * mirror's links, and twins.c find the task's own version of a file. All of this may run in a signal handler, after
  * vfork, or inside an allocator. So it allocates nothing, has no lock of its own, and keeps errno.
  */
 
@@ -41,13 +41,16 @@ static inline char *find_folder(int folder, char *path, size_t room) {
 #pragma GCC visibility push(hidden)
 
 /* questions.c */
-extern const char *mirror, *project, *frozen_folder; /* each ends in a slash */
+extern const char *mirror; /* it ends in a slash */
 int read_settings(void);
 int may_be_guarded(const char *path);
+void before_look(int folder, const char *path);
+int lists_all(const char *twin);
+void before_mkdir(int folder, const char *path);
 void before_open(int folder, const char *path, int flags);
 void before_rename(int folder, const char *path, int to_folder, const char *to, int flags);
-int move_between_disks(int folder, const char *path, int to_folder, const char *to);
-void before_remove(int folder, const char *path);
+int cross_disks(int folder, const char *path, int to_folder, const char *to, int keeps_source);
+void before_remove(int folder, const char *path, int is_folder);
 void before_symlink(const char *target, int folder, const char *path);
 void before_start(const char *program, char *const *arguments);
 size_t count_of(char *const *texts);
@@ -57,16 +60,18 @@ char *const *guarded(char *const *environment, char **entries, char *libraries);
 /* links.c */
 extern int hides_links;
 void start_hiding_links(void);
-char *find_parent(int folder, const char *path, char parent[PATH_MAX]);
 int lies_in_the_mirror(int folder, const char *path);
 const char *seen_through(int folder, const char *path, char target[PATH_MAX]);
 const char *to_open(int folder, const char *path, int flags, char target[PATH_MAX]);
 int is_listed(DIR *listing, const char *name, unsigned char *type);
 int remove_linked_folder(int folder, const char *path);
 
-/* project.c */
+/* twins.c */
+/* A twin stands for a path that the project lacks. It may also hide the project's own file, or its folder. */
+enum hiding { NOTHING, A_FILE, A_FOLDER };
+extern int leads_to_twins;
 int may_be_live(int folder, const char *path);
-const char *own_version(int folder, const char *path, int is_read, char twin[PATH_MAX]);
+const char *own_version(int folder, const char *path, enum hiding hiding, char twin[PATH_MAX]);
 void return_to_the_mirror(const char *path);
 
 #pragma GCC visibility pop

@@ -19,14 +19,15 @@ static char came_from[PATH_MAX];
 /* With the links in sight, rm leaves the project's files alone, and uv and pixi leave the user's environment alone. */
 void start_hiding_links(void) {
     const char *name = program_invocation_short_name;
-    hides_links = strcmp(name, "rm") && strcmp(name, "uv") && strcmp(name, "pixi");
+    leads_to_twins = strcmp(name, "uv") && strcmp(name, "pixi");
+    hides_links = leads_to_twins && strcmp(name, "rm");
 }
 
 /* links.py calls this. */
-void jaxhpc_show_links(void) { hides_links = 0; }
+void jaxhpc_show_links(void) { hides_links = leads_to_twins = 0; }
 
 /* Writes the real path of the folder that holds a file, as find_folder does. */
-char *find_parent(int folder, const char *path, char parent[PATH_MAX]) {
+static char *find_parent(int folder, const char *path, char parent[PATH_MAX]) {
     const char *slash = strrchr(path, '/');
     strcpy(parent, ".");
     if (slash && slash - path < PATH_MAX - 1) *(char *)mempcpy(parent, path, slash + 1 - path) = '\0';
@@ -102,11 +103,13 @@ int is_listed(DIR *listing, const char *name, unsigned char *type) {
     struct stat status;
     int error = errno, folder = dirfd(listing);
     int is_of_mirrors = !strcmp(name, ".work") && !syscall(SYS_newfstatat, folder, "run.json", &status, 0);
-    if (*type == DT_LNK && seen_through(folder, name, target) != name &&
-        !syscall(SYS_newfstatat, AT_FDCWD, target, &status, AT_SYMLINK_NOFOLLOW))
-        *type = IFTODT(status.st_mode);
+    int is_gone = 0;
+    if (*type == DT_LNK && seen_through(folder, name, target) != name) {
+        is_gone = syscall(SYS_newfstatat, AT_FDCWD, target, &status, AT_SYMLINK_NOFOLLOW);
+        if (!is_gone) *type = IFTODT(status.st_mode);
+    }
     errno = error;
-    return !is_of_mirrors;
+    return !is_of_mirrors && !is_gone;
 }
 
 /* Does what rmdir could not, since the folder is a link. Returns what rmdir would. */

@@ -13,9 +13,9 @@
 #define MOST_TEXTS 256
 
 static char settings_entry[3 * PATH_MAX], settings[3 * PATH_MAX];
-static const char *socket_name, *library, *checkpoint_words, *node_folder, *claims_folder;
-static long run_began;
-const char *mirror, *project, *frozen_folder;
+static const char *socket_name, *library, *checkpoint_words, *code_suffixes, *node_folder, *claims_folder;
+static long run_began, submitted;
+const char *mirror;
 
 size_t count_of(char *const *texts) {
     size_t count = 0;
@@ -30,6 +30,13 @@ static const char *value_in(char *const *environment, const char *start) {
     return NULL;
 }
 
+/* A new glibc renames strtol. */
+static long number_in(const char *digits) {
+    long number = 0;
+    while (digits && *digits) number = 10 * number + *digits++ - '0';
+    return number;
+}
+
 /* Reads what Preload.variables has written. Says whether this program is a part of a task. */
 int read_settings(void) {
     const char *value = value_in(environ, SETTINGS);
@@ -38,28 +45,27 @@ int read_settings(void) {
     char *rest = strcpy(settings, value);
     const char *name = strsep(&rest, "\t");
     library = strsep(&rest, "\t");
-    const char *digits = strsep(&rest, "\t");
+    run_began = number_in(strsep(&rest, "\t"));
+    submitted = number_in(strsep(&rest, "\t"));
     checkpoint_words = strsep(&rest, "\t");
+    code_suffixes = strsep(&rest, "\t");
     node_folder = strsep(&rest, "\t");
     claims_folder = strsep(&rest, "\t");
-    frozen_folder = strsep(&rest, "\t");
-    project = strsep(&rest, "\t");
     mirror = rest;
     if (!mirror || *mirror != '/' || strlen(mirror) >= PATH_MAX || strlen(name) > 100) return 0;
-    while (*digits >= '0') run_began = 10 * run_began + *digits++ - '0'; /* a new glibc renames strtol */
     socket_name = name;
     return 1;
 }
 
-enum action { OPEN, RENAME, REMOVE, SYMLINK, START, MOVE };
-enum answer { GO_ON, STOP, DONE };
+enum action { OPEN, RENAME, REMOVE, SYMLINK, START, CROSS_DISKS, LOOK, MKDIR, LIST };
+enum answer { GO_ON, STOP, YES };
 
 struct question {
     int action, flags;
     int folders[2]; /* of the first two texts */
 };
 
-/* Says whether the supervisor has done the deed itself. */
+/* Says whether the answer is yes. Most questions need none, and only give the supervisor its turn. */
 static int ask(struct question question, const char *const *texts) {
     size_t count = count_of((char *const *)texts);
     struct iovec parts[1 + count];
@@ -79,7 +85,7 @@ static int ask(struct question question, const char *const *texts) {
         TEMP_FAILURE_RETRY(syscall(SYS_read, line, &answer, 1));
     syscall(SYS_close, line);
     if (answer == STOP) _exit(1);
-    return answer == DONE;
+    return answer == YES;
 }
 
 int may_be_guarded(const char *path) {
@@ -87,11 +93,21 @@ int may_be_guarded(const char *path) {
            !starts_with(path, "/sys/") && !strstr(path, "/site-packages/") && !strstr(path, "__pycache__/");
 }
 
+static int has_changed_since(long time, int folder, const char *path) {
+    struct stat status;
+    return !syscall(SYS_newfstatat, folder, path, &status, 0) && status.st_ctime >= time;
+}
+
 /* Spares the supervisor the reading of data, which is older than the run. */
 static int may_be_another_tasks(int folder, const char *path) {
-    struct stat status;
-    return *claims_folder && !access(claims_folder, F_OK) &&
-           !syscall(SYS_newfstatat, folder, path, &status, 0) && status.st_ctime >= run_began;
+    return *claims_folder && !syscall(SYS_faccessat, AT_FDCWD, claims_folder, F_OK) &&
+           has_changed_since(run_began, folder, path);
+}
+
+/* Each of the suffixes is followed by a comma. */
+static int may_be_edited_code(int folder, const char *path) {
+    const char *suffix = strrchr(path, '.'), *found = suffix ? strstr(code_suffixes, suffix) : NULL;
+    return found && found[strlen(suffix)] == ',' && has_changed_since(submitted, folder, path);
 }
 
 /* The words are separated by commas. One that starts with ^ counts only at the start of the last name. */
@@ -119,13 +135,31 @@ static int is_new_on_the_node(int folder, const char *path, int flags) {
     return starts_with(*path == '/' ? path : find_folder(folder, start, sizeof start), node_folder);
 }
 
+void before_look(int folder, const char *path) {
+    if (!hides_links || !may_be_guarded(path)) return;
+    int error = errno;
+    if (may_be_edited_code(folder, path) || may_be_another_tasks(folder, path))
+        ask((struct question){LOOK, 0, {folder}}, (const char *[]){path, NULL});
+    errno = error;
+}
+
+int lists_all(const char *twin) { return ask((struct question){LIST, 0, {AT_FDCWD}}, (const char *[]){twin, NULL}); }
+
+void before_mkdir(int folder, const char *path) {
+    int error = errno;
+    if (may_be_live(folder, path) && !is_new_on_the_node(folder, path, O_EXCL))
+        ask((struct question){MKDIR, 0, {folder}}, (const char *[]){path, NULL});
+    errno = error;
+}
+
 void before_open(int folder, const char *path, int flags) {
     if (!may_be_guarded(path) || flags & (O_DIRECTORY | O_PATH)) return;
     int error = errno, must_ask;
     if (flags & (O_WRONLY | O_RDWR))
         must_ask = !is_new_on_the_node(folder, path, flags);
     else
-        must_ask = !ends_with(path, ".py") && (may_be_a_checkpoint(folder, path) || may_be_another_tasks(folder, path));
+        must_ask = may_be_edited_code(folder, path) ||
+                   (!ends_with(path, ".py") && (may_be_a_checkpoint(folder, path) || may_be_another_tasks(folder, path)));
     if (must_ask) ask((struct question){OPEN, flags, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
@@ -137,29 +171,30 @@ void before_rename(int folder, const char *path, int to_folder, const char *to, 
     errno = error;
 }
 
-/* Follows a failed rename, since the mirror may lie on another disk than the project. Returns what rename would. */
-int move_between_disks(int folder, const char *path, int to_folder, const char *to) {
+/* Follows a failed rename or link, since the mirror may lie on another disk than the project. Returns 0 or -1. */
+int cross_disks(int folder, const char *path, int to_folder, const char *to, int keeps_source) {
     if (errno != EXDEV || !socket_name) return -1;
-    int is_moved = ask((struct question){MOVE, 0, {folder, to_folder}}, (const char *[]){path, to, NULL});
+    int is_done = ask((struct question){CROSS_DISKS, keeps_source, {folder, to_folder}}, (const char *[]){path, to, NULL});
     errno = EXDEV;
-    return is_moved ? 0 : -1;
+    return is_done ? 0 : -1;
 }
 
-static int is_frozen_and_live(int folder, const char *path) {
+static int has_own_twin(int folder, const char *path) {
     char twin[PATH_MAX];
-    return may_be_live(folder, path) && own_version(folder, path, 0, twin) != path;
+    return own_version(folder, path, A_FILE, twin) != path;
 }
 
-void before_remove(int folder, const char *path) {
+void before_remove(int folder, const char *path, int is_folder) {
     int error = errno;
-    if (may_be_guarded(path) && (may_be_another_tasks(folder, path) || is_frozen_and_live(folder, path)))
+    int may_have_twin = may_be_live(folder, path) && (is_folder || has_own_twin(folder, path));
+    if (may_have_twin || (may_be_guarded(path) && may_be_another_tasks(folder, path)))
         ask((struct question){REMOVE, 0, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
 
 void before_symlink(const char *target, int folder, const char *path) {
     int error = errno;
-    if (may_be_guarded(path) && target && starts_with(target, mirror))
+    if (may_be_guarded(path) && target && (starts_with(target, mirror) || may_be_live(folder, path)))
         ask((struct question){SYMLINK, 0, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
@@ -170,7 +205,7 @@ void before_start(const char *program, char *const *arguments) {
     const char *texts[MOST_TEXTS + 1] = {program, search_path ? search_path : ""};
     while (arguments && *arguments && *++arguments && count < MOST_TEXTS) texts[count++] = *arguments;
     /* Python tries each folder of PATH in turn. */
-    if (socket_name && program && count > 2 && (!strchr(program, '/') || !access(program, X_OK)))
+    if (socket_name && program && (!strchr(program, '/') || !syscall(SYS_faccessat, AT_FDCWD, program, X_OK)))
         ask((struct question){START, 0, {AT_FDCWD}}, texts);
     errno = error;
 }
