@@ -51,7 +51,8 @@ def test_a_run_may_make_its_own_code_and_copy_the_users_new_files():
     lab = Path("../lab").resolve()
     code = f"""set -e
         cp *.py $JAXHPC_OUTPUT
-        echo "rate=$2" > {lab}/$2.sh; . {lab}/$2.sh
+        for n in $(seq 25); do echo "rate=$2" > {lab}/$2-$n.sh; . {lab}/$2-$n.sh; done
+        [ "$2" = 5 ] || cp s.sh {lab}/backup.sh
         [ -d {lab}/clone ] || cp -r many {lab}/clone; cat {lab}/clone/*.sh
         printf '#!/bin/sh' > tool; chmod +x tool; ./tool
     """
@@ -59,7 +60,7 @@ def test_a_run_may_make_its_own_code_and_copy_the_users_new_files():
         write(f"many/{number}.sh", "")
     with queue_closed():
         name = submit(write("s.sh", code), "--sweep=x=1,5", "--max-running=1")
-        write("plot.py", "")
+        write("plot.py", ""), write("../lab/backup.sh", "")
     finished(name)
 
 
@@ -71,16 +72,20 @@ def commit(rate):
     write("model.py", f"rate = {rate}"), git("add", "."), git("commit", f"--message=rate {rate}")
 
 
-def test_git_shows_the_submitted_commit_and_a_task_cannot_undo_a_later_one():
+@pytest.mark.parametrize("folder", [".", "$PROJECT"])
+def test_git_shows_the_submitted_commit_and_a_task_cannot_undo_a_later_one(project, folder):
     asks = (
         "git rev-parse HEAD; git branch --show-current; git status --short --untracked-files=no; git remote"
     )
     commits = "git -c user.name=a -c user.email=a@example.org commit --all --allow-empty --message=snapshot"
-    write(".gitignore", "runs"), write("s.sh", f"set -e; ({asks}) > answers; {commits}")
+    (
+        write(".gitignore", "runs"),
+        write("s.sh", f"set -e; (cd {folder}; {asks}) > answers; cd {folder}; {commits}"),
+    )
     git("init", "--initial-branch=work"), git("remote", "add", "lab", "/nowhere"), commit(1)
     first = git("rev-parse", "HEAD")
     with queue_closed():
-        name = submit("s.sh")
+        name = submit("s.sh", f"--env=PROJECT={project}")
         time.sleep(0.02), commit(2)
     (task,) = finished(name)
     assert Path(task["folder"], "answers").read_text().split() == [first, "work", "lab"]

@@ -124,7 +124,10 @@ echo 4 > $P/top; cat top; mv $P/top $P/renamed; cat renamed; ls | grep -c top ||
 mkdir e; echo 5 > e/f; [ -d $P/e -a -r $P/e/f ]; ls $P/e; cp $P/e/f copy; (cd $P/e; cat f); tar -C $P -c e | tar t
 echo 6 >> $P/e/f; cat e/f; mv $P/e/f $P/e/g; ls e; rm -r $P/e; [ ! -e e ]
 printf '#!/bin/sh\\necho 7' > tool; chmod +x $P/tool; $P/tool; rm $P/tool; [ ! -e tool ]
-rm -r $P/old; mkdir old; ls old; mkdir k; echo > $P/k/f; rm -r $P/k; [ ! -e k ]; mkdir k
+rm -r $P/old; mkdir old; ls old; rm -r $P/a; [ ! -e a ]; mkdir a; mkdir k; echo > $P/k/f; rm -r $P/k; [ ! -e k ]; mkdir k
+mkdir $P/m; rm -r $P/m; mkdir n; python -c "import os; os.rename('n', 'm')"; ls -d m
+mkdir o; echo 8 > o/f; echo > $P/o/g; python -c "import shutil; shutil.copytree('$P/o', 'p'); shutil.rmtree('$P/o')"
+ls p; [ ! -e o ]
 python -c "import os, shutil; os.mkdir('h'); shutil.copytree('$P/c', '$P/h/i'); print(os.listdir('h/i/d'))"
 """
 
@@ -141,6 +144,26 @@ def test_an_absolute_path_and_a_relative_one_are_the_same_place(project, sweep):
     jaxhpc("wait", name, status=None)
     assert Path("../answers").read_text() == Path("../expected").read_text()
     assert finished(name) and not links_in(".")
+
+
+def test_an_rmdir_that_cannot_succeed_changes_nothing(project):
+    write("trial/model.py", "old"), write("outputs/earlier", "")
+    code = (
+        f'echo "$2" > outputs/model; rmdir {project}/trial {project}/outputs; cat outputs/model > result.json'
+    )
+    with queue_closed():
+        name = submit(write("s.sh", code), "--sweep=x=1,5", "--max-running=1")
+        write("trial/model.py", "new")
+    assert results(name) == [1, 5] and Path("trial/model.py").read_text() == "new"
+
+
+def test_a_listing_by_an_absolute_path_has_the_tasks_files_and_the_projects_newest(project):
+    Path("outputs").mkdir()
+    code = f"""set -e
+        echo > outputs/own; JAXHPC_PRELOAD= LD_PRELOAD= touch {project}/outputs/unseen
+        [ "$(echo $(ls {project}/outputs))" = "own unseen" ]
+    """
+    finished(submit(write("s.sh", code), "--sweep=x=1,5", "--max-running=1"))
 
 
 def test_a_run_finds_an_earlier_runs_folder_from_the_live_project(project):

@@ -91,6 +91,29 @@ def test_each_task_overwrites_its_own_file_whatever_its_size(savers, saving):
     assert [Path(task["folder"], "state").read_text() for task in tasks] == ["1", "5", "7"]
 
 
+def test_a_task_that_reads_a_file_all_the_time_never_gets_the_one_that_another_publishes():
+    write("state", "0")
+    code = """
+        import ctypes, time
+        libc, seen, gate = ctypes.CDLL(None), set(), Path(os.environ["GATE"])
+        while x == "1" and not gate.exists(): time.sleep(0.02)
+        if x == "1": Path("state").write_text("1"); sys.exit()
+        gate.touch()
+        while len(seen) < 2:
+            opened = libc.open(b"state", 0)
+            seen.add(os.read(opened, 1).decode()); os.close(opened)
+            if os.stat(os.environ["LIVE"]).st_ino != os.stat("state").st_ino: break
+        report(seen=sorted(seen))
+    """
+    name = submit(
+        script("s.py", code),
+        "--sweep=x=1,5",
+        f"--env=GATE={Path.cwd().parent}/gate",
+        f"--env=LIVE={Path.cwd()}/state",
+    )
+    assert results(name)[1] == {"seen": ["0"]} and Path("state").read_text() == "1"
+
+
 def test_tasks_write_files_of_their_own_names_in_a_folder_of_any_size():
     Path("store").mkdir()
     for number in range(10_001):

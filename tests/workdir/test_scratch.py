@@ -79,6 +79,13 @@ def test_a_link_to_a_folder_of_outputs_is_treated_as_that_folder(project):
     assert not links_in("runs") and not links_in("../scratch")
 
 
+def test_a_link_to_another_disk_keeps_a_sweeps_files_off_the_disk_of_the_runs():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        Path("checkpoints").symlink_to(scratch)
+        code = "Path('checkpoints', x).touch(); report(disk=os.stat('checkpoints/' + x).st_dev)"
+        assert results(submit(script("s.py", code), *IN_TURN)) == [{"disk": Path(scratch).stat().st_dev}] * 2
+
+
 def test_tasks_share_a_model_that_one_has_downloaded_or_that_each_copies_to_the_node(project):
     crowd("../models"), write("weights.pt", "w")
     code = f"""

@@ -99,7 +99,7 @@ _NEXT_STEPS = {
     ),
     Cause.BARE_INITIALIZE: f"{BARE_INITIALIZE} Then: {{retry}} --fresh-code",
     Cause.NO_GPU_BACKEND: f"{NO_GPU_BACKEND} Then: {{retry}} --fresh-code",
-    Cause.STOPPED_BY_GUARD: "A retry takes these options too: {retry}",
+    Cause.STOPPED_BY_GUARD: "To submit it again, with other options if need be: {retry}",
     Cause.SETUP: "Fix the line in the site's profile, then: {retry}",
     Cause.NOT_REQUEUED: "To go on from its last checkpoint: {retry}",
     Cause.NOT_SUBMITTED: "To submit it, with other options if need be: {retry}",

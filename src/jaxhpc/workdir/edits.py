@@ -15,6 +15,8 @@ class Edits:
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings, self._scope, self._claims = settings, Scope(settings), Claims(settings["claims"])
+        self._is_old: dict[str, bool] = {}
+        """For each folder, whether it has a file from before the submit."""
 
     def is_edited_code(self, path: str) -> bool:
         """Judges a file that is read. One in the project that is not frozen is new, and a job may only be copying it."""
@@ -34,5 +36,25 @@ class Edits:
         if status.st_mtime < first_started:
             return True
         # What a task writes has a claim, unless it has filled a new folder.
-        is_old_folder = any(entry.stat().st_mtime <= submitted for entry in os.scandir(folder))
-        return self._settings["is_sweep"] and is_old_folder and not self._claims.nearest(path)
+        return (
+            self._settings["is_sweep"]
+            and self._lies_in_an_old_folder(path)
+            and not self._claims.nearest(path)
+        )
+
+    def could_pass_for_an_edit(self, path: str) -> bool:
+        """Says whether a file that a task of a sweep writes needs a claim, however many it has."""
+        return (
+            bool(self._settings["waited"])
+            and path.endswith(CODE_SUFFIXES)
+            and self._lies_in_an_old_folder(path)
+        )
+
+    def _lies_in_an_old_folder(self, path: str) -> bool:
+        folder, submitted = os.path.dirname(path), self._settings["waited"][0]
+        if folder not in self._is_old:
+            with os.scandir(folder) as entries:
+                self._is_old[folder] = any(
+                    entry.stat(follow_symlinks=False).st_mtime <= submitted for entry in entries
+                )
+        return self._is_old[folder]

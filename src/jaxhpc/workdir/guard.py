@@ -246,9 +246,12 @@ class Guard:
         target = target_of(path)
         if target and os.path.exists(target):
             self._put_copy_for_link(path, target)
-        elif path.startswith(self._root) and path[len(self._root) :] in self._settings["output_folders"]:
+        elif path.startswith(self._root) and path[len(self._root) :] in self._output_folders():
             for name in os.listdir(path):
                 self._before_moving(os.path.join(path, name))
+
+    def _output_folders(self) -> list[str]:
+        return [*self._settings["output_folders"], *read_list(self._settings["expanded"])]
 
     def _on_remove(self, path: Any, folder: int = -1) -> None:
         if folder != -1 or not self._settings["is_sweep"]:
@@ -269,10 +272,21 @@ class Guard:
             os.mkdir(folder)
         elif is_within(folder, [self._root]):
             self._remove_links_in(folder)
-        elif self._settings["is_sweep"] and self._scope.is_guarded(folder) and self._claims.exist():
+        else:
+            self._before_clearing(folder)
+
+    def _before_clearing(self, folder: str) -> None:
+        """Checks a folder outside the mirror that is to be deleted, and deletes the task's own files in its twin."""
+        if self._settings["is_sweep"] and self._scope.is_guarded(folder) and self._claims.exist():
             for parent, folders, files in os.walk(folder):
                 for name in [".", *folders, *files]:
                     self._on_remove(os.path.join(parent, name))
+        twin = self._root + folder
+        if folder in self._output_folders() and real_path(twin) == twin and real_path(folder) == folder:
+            import shutil
+
+            self._remove_links_in(twin)
+            shutil.rmtree(twin)
 
     def _remove_links_in(self, folder: str) -> None:
         for entry in list(os.scandir(folder)):

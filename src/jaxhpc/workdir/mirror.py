@@ -285,7 +285,9 @@ class Mirror:
                 real, ours = os.path.realpath(entry.path), [plan.project, os.path.realpath(plan.runs)]
                 if real in self._real or is_within(real, [*ours, *plan.shared]) or _holds(real, ours):
                     continue
-                inner = self._folders_of_its_own(entry.name, real)
+                # On another disk, the task's files would fill the quota that the link is meant to spare.
+                is_on_our_disk = entry.stat().st_dev == os.stat(self._root).st_dev
+                inner = self._folders_of_its_own(entry.name, real) if is_on_our_disk else []
                 if inner and self._place(real):
                     self._make_real_unless_anothers(inner)
                     self._names[real] = entry.path

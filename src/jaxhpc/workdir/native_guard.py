@@ -42,7 +42,7 @@ class NativeGuard(Guard):
         super().__init__(settings)
         self.reason: str | None = None
         """Why the task must stop, if it must."""
-        self.twins, self._edits = Twins(settings), Edits(settings)
+        self.twins, self._edits = Twins(settings, self._before_publishing), Edits(settings)
         self._in_doubt: dict[str, str] = {}
         """The state of each path that the task has opened in place, and may or may not write."""
         self._claims_elsewhere = Counter[str]()
@@ -61,9 +61,14 @@ class NativeGuard(Guard):
             return
         self._on_open(path, None, flags)
         if not flags & (os.O_WRONLY | os.O_RDWR):
+            self._before_reading_code(real_path(path))
             self._before_reading_elsewhere(real_path(path))
         elif self._settings["is_sweep"] and not flags & os.O_APPEND and not self._cannot_write(path, flags):
             self._claim_elsewhere(real_path(path))
+
+    def has_been_replaced(self, real: str) -> bool:
+        """Says whether another task has put its own in the place of a file of the project, even for a moment."""
+        return os.path.exists(self._claims.original(real))
 
     def on_look(self, path: str) -> None:
         """Stops a task that asks whether another's file is there, since it may skip its own work if it is."""
@@ -73,21 +78,33 @@ class NativeGuard(Guard):
         if is_made and not os.path.exists(self._claims.original(real)):
             self._before_reading(real)
         self._before_reading_elsewhere(real)
+        if real.endswith(".py") and os.path.isdir(f"{os.path.dirname(real)}/__pycache__"):
+            self._before_reading_code(real)  # an import reads only the bytecode, if that is up to date
 
     def on_mkdir(self, path: str) -> None:
         self.twins.before_making(self._locate(path))
 
     def on_rename(self, source: str, to: str, flags: int) -> None:
         if not (flags & _NO_REPLACE and os.path.lexists(to)):  # mv tries that first, also on a folder
+            if target_of(self._locate(to)) and not os.path.exists(to):  # a folder cannot replace a link
+                os.unlink(to)
             self.twins.before_making(self._locate(to))
             self._on_rename(source, to)
             if self._settings["is_sweep"] and not os.path.isdir(to) and not is_a_download(source):
                 self._claim_elsewhere(self._locate(to))
             self.twins.before_removing(self._locate(source))
 
-    def on_remove(self, path: str) -> None:
+    def on_remove(self, path: str, is_by_rm: bool) -> None:
         self._on_remove(path)
-        self.twins.before_removing(self._locate(path))
+        path = self._locate(path)
+        if os.path.isdir(path) and not os.path.islink(path):
+            self.twins.before_rmdir(path, is_for_good=is_by_rm)
+        else:
+            self.twins.before_removing(path)
+
+    def _before_publishing(self, real: str) -> None:
+        if self._scope.is_guarded(real):
+            self._claim(real, WRITTEN)
 
     def on_other_disk(self, source: str, to: str, keeps_source: bool) -> bool:
         return self.twins.cross_disks(self._locate(source), self._locate(to), keeps_source)
@@ -116,10 +133,12 @@ class NativeGuard(Guard):
         database = _BESIDE_A_DATABASE.sub("", real_path(path))
         return bool(_DATABASE.search(database)) or database in read_list(self._settings["databases"])
 
-    def _before_reading_elsewhere(self, real: str) -> None:
-        """Stops the task before it reads edited code, or an array that another task has saved outside the project."""
+    def _before_reading_code(self, real: str) -> None:
         if self._edits.is_edited_code(real):
             self._stop_for_edit(real)
+
+    def _before_reading_elsewhere(self, real: str) -> None:
+        """Stops the task before it reads an array or a pickle that another task has saved outside the project."""
         *folders, name = self._scope.own_part(real).split("/")
         is_a_result = CHECKPOINT.search(name) and not any(map(DATA_FOLDER.fullmatch, folders))
         if self._scope.is_guarded(real) or not (is_a_result and self._scope.may_be_an_output(real)):
@@ -140,7 +159,8 @@ class NativeGuard(Guard):
             return
         folder, counts = os.path.dirname(real), self._claims_elsewhere
         claim = self._claims.on(real) if os.path.isfile(real) else None
-        if not claim and counts[folder] < _MOST_IN_ONE_FOLDER and counts.total() < _MOST_CLAIMS_ELSEWHERE:
+        has_room = counts[folder] < _MOST_IN_ONE_FOLDER and counts.total() < _MOST_CLAIMS_ELSEWHERE
+        if not claim and (has_room or self._edits.could_pass_for_an_edit(real)):
             counts[folder] += 1
             earlier = self._claims.on(real)  # of a file that is gone, or is on another node's disk
             if earlier and earlier.task != self._task and not os.path.isfile(real):

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from jaxhpc._util.environment import PRELOAD
-from jaxhpc._util.files import are_equal, move, regular_files
+from jaxhpc._util.files import are_equal, link_or_copy, move, regular_files, replacing
 from jaxhpc._util.locks import in_turn
 from jaxhpc.model.project import LOCK_FILES, MANIFESTS, RESULT_FILE
 from jaxhpc.workdir.claims import CONTESTED, MERGED, PUBLISHED, Claim, Claims, add_to_list, read_list
@@ -271,9 +271,17 @@ def _keep_original(claims: Claims, path: str, target: str) -> None:
 def _withdraw(folders: TaskFolders, claim: Claim) -> None:
     """Gives a published path back to its task. Left in the project, it would pass for the result of them all."""
     claims, target = folders.claims, os.path.realpath(claim.path)
-    move(target, TaskFolders(folders.run, int(claim.task)).output / claim.detail)
-    if os.path.exists(claims.original(claim.path)):
-        shutil.copy2(claims.original(claim.path), target)
+    kept, original = (
+        TaskFolders(folders.run, int(claim.task)).output / claim.detail,
+        claims.original(claim.path),
+    )
+    if os.path.exists(original):  # a running task may be reading it, so it must not be missing or half there
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        link_or_copy(target, str(kept))
+        with replacing(Path(target)) as draft:
+            shutil.copy2(original, draft)
+    else:
+        move(target, kept)
     claims.replace(Claim(claim.path, claim.task, CONTESTED))
 
 

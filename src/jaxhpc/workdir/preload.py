@@ -151,11 +151,13 @@ class Preload:
             return name if name[0] == "/" else os.path.join(_folder_of(process, descriptors[position]), name)
 
         if action == _OPEN:
+            real = real_path(path(0))
             self._guard.on_open(path(0), flags)
-        elif action == _RENAME:
+            return not flags & (os.O_WRONLY | os.O_RDWR) and self._guard.has_been_replaced(real)
+        if action == _RENAME:
             self._guard.on_rename(path(0), path(1), flags)
         elif action == _REMOVE:
-            self._guard.on_remove(path(0))
+            self._guard.on_remove(path(0), is_by_rm=bool(flags))
         elif action == _SYMLINK:
             self._guard.on_symlink(path(0))
         elif action == _START:
@@ -167,7 +169,7 @@ class Preload:
         elif action == _CROSS_DISKS:
             return self._guard.on_other_disk(path(0), path(1), bool(flags))
         elif action == _LIST:
-            return self._guard.twins.lists_all(real_path(path(0)))
+            return self._guard.twins.lists_more(real_path(path(0)))
         return False
 
 

@@ -36,6 +36,7 @@ def write_settings(
         "guarded": [plan.project, plan.start, runs, *map(os.path.realpath, outputs_elsewhere)],
         "shared": shared,
         "free": [*shared, str(folders.run), *map(os.path.realpath, plan.unguarded)],
+        "folders": layout.folders,
         "output_folders": layout.output_folders,
         "redirected": list(layout.frozen) if is_redirected else [],
         "scratch": str(work),

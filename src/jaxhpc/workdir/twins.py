@@ -5,38 +5,53 @@ A path's twin is the same path in the mirror. native/twins.c leads a call to a t
 
 import os
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxhpc._util.files import are_equal, move
 from jaxhpc._util.locks import in_turn
-from jaxhpc.workdir.claims import add_to_list
+from jaxhpc.workdir.claims import add_to_list, read_list
 from jaxhpc.workdir.links import is_within, link, real_path, target_of
 
 
 class Twins:
-    """`settings` are those that settings.py writes. Every path is absolute, with no link but for its last name."""
+    """`settings` are those that settings.py writes. Every path is absolute, with no link but for its last name.
 
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings, self._root = settings, settings["root"]
-        self._in_both = {*settings["output_folders"], settings["start"], settings["project"]}
-        """Folders that are known to be real ones, both in the project and in the mirror."""
+    `claim` is called before one of the task's files is put in the project. It raises if that must not be.
+    """
+
+    def __init__(self, settings: dict[str, Any], claim: Callable[[str], None]) -> None:
+        self._settings, self._root, self._claim = settings, settings["root"], claim
         self.warnings: list[str] = []
 
     def _is_own(self, twin: str) -> bool:
         return os.path.exists(twin) and real_path(twin) == twin
 
-    def lists_all(self, twin: str) -> bool:
-        """Says whether a folder of the mirror has all the project's entries. Those above it, and runs/, have only some."""
-        live, settings = twin.removeprefix(self._root), self._settings
-        is_inner = live in self._in_both or is_within(live, [settings["project"]])
-        return is_inner and not is_within(real_path(live), [settings["runs"]])
+    def _holds_outputs(self, folder: str) -> bool:
+        settings = self._settings
+        return folder in settings["output_folders"] or folder in read_list(settings["expanded"])
+
+    def lists_more(self, twin: str) -> bool:
+        """Says whether a folder of outputs has files of the task's own. If so, it gets links to the project's newest."""
+        live = twin.removeprefix(self._root)
+        if not (self._holds_outputs(live) and os.path.isdir(live)):
+            return False
+        ours, theirs = set(os.listdir(twin)), set(os.listdir(live))
+        if not any(self._is_own(f"{twin}/{name}") for name in ours - theirs):
+            return False
+        for name in theirs - ours:
+            with suppress(FileExistsError):
+                link(f"{live}/{name}", f"{twin}/{name}")
+        return True
 
     def before_making(self, live: str) -> None:
         """Links a path that the task is about to make, so that its relative path leads there at once."""
         folder, settings = os.path.dirname(live), self._settings
-        is_near = folder in self._in_both or is_within(folder, [os.path.dirname(settings["project"])])
+        is_near = folder in settings["output_folders"] or is_within(
+            folder, [os.path.dirname(settings["project"])]
+        )
         if (
             not is_near
             or is_within(live, [self._root, settings["runs"]])
@@ -44,8 +59,7 @@ class Twins:
         ):
             return
         os.makedirs(folder, exist_ok=True)  # the task may have made it by its relative path
-        while folder not in self._in_both and not is_within(settings["start"], [folder]):
-            self._in_both.add(folder)
+        while folder not in settings["folders"] and not self._holds_outputs(folder):
             add_to_list(settings["expanded"], folder)  # so that the link does not pass for an output
             folder = os.path.dirname(folder)
         with suppress(FileExistsError):
@@ -57,29 +71,47 @@ class Twins:
         if is_within(self._settings["start"], [live]) or not (os.path.lexists(live) and self._is_own(twin)):
             return
         with in_turn(Path(self._settings["scratch"], "copying")):  # all ranks may come together
-            if self._is_own(twin):
+            if os.path.isfile(twin) and self._is_own(twin):
+                self._keep_edit(live)
                 self._give_up(live)
-                link(live, twin)
+            elif self._is_own(twin):
+                self._give_up_folder(live)
+            link(live, twin)
 
     def _give_up(self, live: str) -> None:
-        twin = self._root + live
-        if target_of(twin):
-            os.unlink(twin)
-        elif os.path.isdir(twin) and os.path.isdir(live) and not os.path.islink(twin):
-            for name in os.listdir(twin):
-                self._give_up(f"{live}/{name}")
-            os.rmdir(twin)
-            self._in_both.discard(live)
-        elif are_equal(twin, live):
-            os.unlink(twin)
+        if are_equal(self._root + live, live):
+            os.unlink(self._root + live)
         else:
-            self._keep_edit(live)
-            move(twin, live)
+            self._claim(live)
+            move(self._root + live, live)
+
+    def _give_up_folder(self, folder: str) -> None:
+        """Leaves the project's version of each frozen file, unless the task has changed its own."""
+        for entry in list(os.scandir(self._root + folder)):
+            live = f"{folder}/{entry.name}"
+            if target_of(entry.path) or are_equal(entry.path, self._frozen(live)):
+                os.unlink(entry.path)
+            elif entry.is_dir(follow_symlinks=False) and os.path.isdir(live):
+                self._give_up_folder(live)
+            else:
+                self._keep_edit(live)
+                self._give_up(live)
+        os.rmdir(self._root + folder)
+
+    def before_rmdir(self, live: str, is_for_good: bool) -> None:
+        """Removes the twin with the project's folder. Only `rm -r` may take the task's own files with it."""
+        twin = self._root + live
+        if is_within(self._settings["start"], [live]) or not self._is_own(twin) or os.listdir(live):
+            return
+        if is_for_good or all(target_of(f"{twin}/{name}") for name in os.listdir(twin)):
+            shutil.rmtree(twin)
+
+    def _frozen(self, live: str) -> str:
+        return os.path.join(self._settings["frozen"], os.path.relpath(live, self._settings["project"]))
 
     def _keep_edit(self, live: str) -> None:
         """Copies a frozen file that has been edited, since the task has never seen the edit."""
-        name = os.path.relpath(live, self._settings["project"])
-        frozen = os.path.join(self._settings["frozen"], name)
+        name, frozen = os.path.relpath(live, self._settings["project"]), self._frozen(live)
         if not (os.path.isfile(frozen) and os.path.isfile(live)) or are_equal(live, frozen):
             return
         kept = Path(self._settings["output"], "removed-files", name)
@@ -93,8 +125,7 @@ class Twins:
     def cross_disks(self, source: str, to: str, keeps_source: bool) -> bool:
         """Does a rename or a hard link that fails only because the mirror is on another disk. Says whether it has."""
         outside = [os.path.dirname(path) for path in (source, to) if not is_within(path, [self._root])]
-        disks = {os.stat(folder).st_dev for folder in [self._settings["project"], *self._in_both]}
-        if len(outside) != 1 or os.stat(outside[0]).st_dev not in disks:
+        if [os.stat(folder).st_dev for folder in outside] != [os.stat(self._settings["project"]).st_dev]:
             return False
         if keeps_source:
             shutil.copy2(source, to)

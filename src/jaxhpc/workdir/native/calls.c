@@ -5,6 +5,7 @@
 #include <spawn.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/xattr.h>
 
 #define CREATING (O_WRONLY | O_CREAT | O_TRUNC)
 #define LINKING (O_WRONLY | O_CREAT | O_EXCL)
@@ -28,6 +29,7 @@ int renameat2(int, const char *, int, const char *, unsigned);
     TWICE(DO, __xstat) TWICE(DO, __lxstat) TWICE(DO, __fxstatat)                                             \
     DO(readlink) DO(readlinkat) DO(chdir) DO(symlink) DO(symlinkat) DO(opendir) DO(mkdir) DO(mkdirat)        \
     DO(access) DO(faccessat) DO(chmod) DO(fchmodat) DO(utimensat)                                            \
+    DO(listxattr) DO(llistxattr) DO(getxattr) DO(lgetxattr)                                                  \
     DO(link) DO(linkat) DO(rename) DO(renameat) DO(renameat2) DO(unlink) DO(unlinkat) DO(remove) DO(rmdir)   \
     DO(execve) DO(execvpe) DO(posix_spawn) DO(posix_spawnp) DO(posix_spawn_file_actions_addopen)
 #define DECLARE(name) static __typeof__(name) *real_##name;
@@ -51,7 +53,7 @@ __attribute__((constructor)) static void start(void) {
  * handler's stack may be small. */
 #define USE_OWN_VERSION(folder, path, hiding)                                                                  \
     int path##_may_be_live = may_be_live(folder, path);                                                      \
-    char twin_of_##path[path##_may_be_live ? PATH_MAX : 1];                                                  \
+    char twin_of_##path[path##_may_be_live ? ROOM : 1];                                                  \
     if (path##_may_be_live) path = own_version(folder, path, hiding, twin_of_##path)
 
 /* Opening. */
@@ -60,12 +62,22 @@ __attribute__((constructor)) static void start(void) {
     USE_OWN_VERSION(folder, path, A_FILE);                                                                   \
     before_open(folder, path, flags)
 
+/* For a call that cannot be made twice. */
+#define BEFORE_ONLY_OPEN(folder, flags)                                                                      \
+    BEFORE_OPEN(folder, flags);                                                                              \
+    is_anothers(-1, folder, path, flags)
+
 /* An allocator that is starting up may open a file, and dlsym would then wait for it for ever. */
 #define OPEN(name, folder, ...)                                                                              \
     char target[flags & (O_NOFOLLOW | O_EXCL) ? PATH_MAX : 1];                                               \
     BEFORE_OPEN(folder, flags);                                                                              \
-    if (flags & (O_NOFOLLOW | O_EXCL)) path = to_open(folder, path, flags, target);                          \
-    return real_##name ? real_##name(__VA_ARGS__) : (int)syscall(SYS_openat, folder, path, flags, mode)
+    const char *given = path;                                                                                \
+    for (int is_first = 1;; is_first = 0) {                                                                  \
+        if (flags & (O_NOFOLLOW | O_EXCL)) path = to_open(folder, given, flags, target);                     \
+        int opened = real_##name ? real_##name(__VA_ARGS__) : syscall(SYS_openat, folder, path, flags, mode); \
+        if (opened < 0 || !is_first || !is_anothers(opened, folder, given, flags)) return opened;            \
+        syscall(SYS_close, opened);                                                                          \
+    }
 
 #define READ_MODE                                                                                            \
     va_list rest;                                                                                            \
@@ -102,10 +114,13 @@ static int flags_of(const char *mode) {
     }                                                                                                        \
     FILE *fopen##BITS(const char *path, const char *mode) {                                                  \
         BEFORE_OPEN(AT_FDCWD, flags_of(mode));                                                               \
+        FILE *file = REAL(fopen##BITS)(path, mode);                                                          \
+        if (!file || !is_anothers(fileno(file), AT_FDCWD, path, flags_of(mode))) return file;                \
+        fclose(file);                                                                                        \
         return REAL(fopen##BITS)(path, mode);                                                                \
     }                                                                                                        \
     FILE *freopen##BITS(const char *path, const char *mode, FILE *stream) {                                  \
-        BEFORE_OPEN(AT_FDCWD, flags_of(mode));                                                               \
+        BEFORE_ONLY_OPEN(AT_FDCWD, flags_of(mode));                                                          \
         return REAL(freopen##BITS)(path, mode, stream);                                                      \
     }                                                                                                        \
     int truncate##BITS(const char *path, off##BITS##_t size) {                                               \
@@ -118,7 +133,7 @@ DEFINE_OPENERS(64)
 
 int posix_spawn_file_actions_addopen(
     posix_spawn_file_actions_t *actions, int descriptor, const char *path, int flags, mode_t mode) {
-    BEFORE_OPEN(AT_FDCWD, flags);
+    BEFORE_ONLY_OPEN(AT_FDCWD, flags);
     return REAL(posix_spawn_file_actions_addopen)(actions, descriptor, path, flags, mode);
 }
 
@@ -165,7 +180,10 @@ int statx(int folder, const char *path, int flags, unsigned wanted, struct statx
 }
 
 int access(const char *path, int mode) { LOOK(access, AT_FDCWD, 0, path, mode); }
-int faccessat(int folder, const char *path, int mode, int flags) { LOOK(faccessat, folder, flags, folder, path, mode, flags); }
+
+int faccessat(int folder, const char *path, int mode, int flags) {
+    LOOK(faccessat, folder, flags, folder, path, mode, flags);
+}
 
 DIR *opendir(const char *path) {
     USE_OWN_VERSION(AT_FDCWD, path, A_FOLDER);
@@ -189,18 +207,32 @@ int chdir(const char *path) {
     return 0;
 }
 
-/* Changing a file's mode or time. */
+/* A file's mode, times and attributes. */
 
-#define CHANGE(name, folder, ...)                                                                            \
+#define ON_OWN_VERSION(name, folder, ...)                                                                    \
     USE_OWN_VERSION(folder, path, A_FILE);                                                                   \
     return REAL(name)(__VA_ARGS__)
 
-int chmod(const char *path, mode_t mode) { CHANGE(chmod, AT_FDCWD, path, mode); }
-int fchmodat(int folder, const char *path, mode_t mode, int flags) { CHANGE(fchmodat, folder, folder, path, mode, flags); }
+int chmod(const char *path, mode_t mode) { ON_OWN_VERSION(chmod, AT_FDCWD, path, mode); }
+
+int fchmodat(int folder, const char *path, mode_t mode, int flags) {
+    ON_OWN_VERSION(fchmodat, folder, folder, path, mode, flags);
+}
 
 int utimensat(int folder, const char *path, const struct timespec times[2], int flags) {
-    CHANGE(utimensat, folder, folder, path, times, flags);
+    ON_OWN_VERSION(utimensat, folder, folder, path, times, flags);
 }
+
+#define DEFINE_ATTRIBUTE_READERS(L)                                                                          \
+    ssize_t L##listxattr(const char *path, char *names, size_t room) {                                       \
+        ON_OWN_VERSION(L##listxattr, AT_FDCWD, path, names, room);                                           \
+    }                                                                                                        \
+    ssize_t L##getxattr(const char *path, const char *name, void *value, size_t room) {                      \
+        ON_OWN_VERSION(L##getxattr, AT_FDCWD, path, name, value, room);                                      \
+    }
+
+DEFINE_ATTRIBUTE_READERS()
+DEFINE_ATTRIBUTE_READERS(l)
 
 /* Making a folder, linking, renaming and removing. */
 
@@ -226,7 +258,7 @@ int symlinkat(const char *target, int folder, const char *path) {
 
 #define LINK(name, folder, to_folder, ...)                                                                   \
     char target[PATH_MAX];                                                                                   \
-    BEFORE_OPEN(folder, O_RDONLY);                                                                           \
+    BEFORE_ONLY_OPEN(folder, O_RDONLY);                                                                      \
     before_open(to_folder, to, LINKING);                                                                     \
     path = seen_through(folder, path, target);                                                               \
     return REAL(name)(__VA_ARGS__) ? cross_disks(folder, path, to_folder, to, 1) : 0
@@ -284,7 +316,7 @@ int rmdir(const char *path) {
 #define START(name, ...)                                                                                     \
     char *entries[count_of(environment) + 3], libraries[room_for_libraries(environment)];                    \
     int is_a_path = program && strchr(program, '/') && may_be_live(AT_FDCWD, program);                       \
-    char twin[is_a_path ? PATH_MAX : 1];                                                                     \
+    char twin[is_a_path ? ROOM : 1];                                                                     \
     if (is_a_path) program = own_version(AT_FDCWD, program, NOTHING, twin);                               \
     before_start(program, arguments);                                                                        \
     return REAL(name)(__VA_ARGS__, arguments, guarded(environment, entries, libraries))

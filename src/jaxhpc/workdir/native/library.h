@@ -26,6 +26,9 @@ static inline int ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
 }
 
+/* Room for a real path or a twin. It is less than PATH_MAX, since a thread's stack may be small. */
+#define ROOM 1024
+
 /* A `folder` is the descriptor from which a relative path starts, as in openat. */
 
 /* Writes a folder's path and a slash. The path is cut if there is no room, and empty if it is not known. */
@@ -45,9 +48,10 @@ extern const char *mirror; /* it ends in a slash */
 int read_settings(void);
 int may_be_guarded(const char *path);
 void before_look(int folder, const char *path);
-int lists_all(const char *twin);
+int lists_more(const char *twin);
 void before_mkdir(int folder, const char *path);
 void before_open(int folder, const char *path, int flags);
+int is_anothers(int opened, int folder, const char *path, int flags);
 void before_rename(int folder, const char *path, int to_folder, const char *to, int flags);
 int cross_disks(int folder, const char *path, int to_folder, const char *to, int keeps_source);
 void before_remove(int folder, const char *path, int is_folder);
@@ -58,7 +62,7 @@ size_t room_for_libraries(char *const *environment);
 char *const *guarded(char *const *environment, char **entries, char *libraries);
 
 /* links.c */
-extern int hides_links;
+extern int hides_links, is_rm;
 void start_hiding_links(void);
 int lies_in_the_mirror(int folder, const char *path);
 const char *seen_through(int folder, const char *path, char target[PATH_MAX]);
@@ -71,7 +75,8 @@ int remove_linked_folder(int folder, const char *path);
 enum hiding { NOTHING, A_FILE, A_FOLDER };
 extern int leads_to_twins;
 int may_be_live(int folder, const char *path);
-const char *own_version(int folder, const char *path, enum hiding hiding, char twin[PATH_MAX]);
+const char *own_version(int folder, const char *path, enum hiding hiding, char twin[ROOM]);
 void return_to_the_mirror(const char *path);
+void keep_git_in_the_mirror(void);
 
 #pragma GCC visibility pop

@@ -10,7 +10,7 @@
 
 #define LINK_MARK "/./" /* as in links.py */
 
-int hides_links;
+int hides_links, is_rm;
 
 /* The linked folder that a walk has last entered, and the folder of the mirror from which it came. */
 static struct stat entered;
@@ -20,28 +20,25 @@ static char came_from[PATH_MAX];
 void start_hiding_links(void) {
     const char *name = program_invocation_short_name;
     leads_to_twins = strcmp(name, "uv") && strcmp(name, "pixi");
-    hides_links = leads_to_twins && strcmp(name, "rm");
+    is_rm = !strcmp(name, "rm");
+    hides_links = leads_to_twins && !is_rm;
+    if (!strcmp(name, "git")) keep_git_in_the_mirror();
 }
 
 /* links.py calls this. */
 void jaxhpc_show_links(void) { hides_links = leads_to_twins = 0; }
 
-/* Writes the real path of the folder that holds a file, as find_folder does. */
-static char *find_parent(int folder, const char *path, char parent[PATH_MAX]) {
-    const char *slash = strrchr(path, '/');
-    strcpy(parent, ".");
-    if (slash && slash - path < PATH_MAX - 1) *(char *)mempcpy(parent, path, slash + 1 - path) = '\0';
-    long opened = syscall(SYS_openat, folder, parent, O_PATH | O_CLOEXEC);
-    if (opened < 0) return strcpy(parent, "");
-    find_folder(opened, parent, PATH_MAX);
-    syscall(SYS_close, opened);
-    return parent;
-}
-
 /* Another task's links must stay in sight, or jaxhpc would follow them as it takes that mirror down. */
 int lies_in_the_mirror(int folder, const char *path) {
-    char parent[PATH_MAX];
-    return starts_with(find_parent(folder, path, parent), mirror);
+    const char *slash = strrchr(path, '/');
+    char parent[strnlen(path, PATH_MAX) + strlen(mirror) + 3];
+    strcpy(parent, ".");
+    if (slash && slash - path < PATH_MAX) *(char *)mempcpy(parent, path, slash + 1 - path) = '\0';
+    long opened = syscall(SYS_openat, folder, parent, O_PATH | O_CLOEXEC);
+    if (opened < 0) return 0;
+    find_folder(opened, parent, sizeof parent);
+    syscall(SYS_close, opened);
+    return starts_with(parent, mirror);
 }
 
 static int is_sqlite(struct dl_phdr_info *library, size_t size __attribute__((unused)), void *program) {

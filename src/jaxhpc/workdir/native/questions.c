@@ -95,7 +95,7 @@ int may_be_guarded(const char *path) {
 
 static int has_changed_since(long time, int folder, const char *path) {
     struct stat status;
-    return !syscall(SYS_newfstatat, folder, path, &status, 0) && status.st_ctime >= time;
+    return !syscall(SYS_newfstatat, folder, path, &status, AT_EMPTY_PATH) && status.st_ctime >= time;
 }
 
 /* Spares the supervisor the reading of data, which is older than the run. */
@@ -124,13 +124,13 @@ static int has_checkpoint_word(const char *path) {
 }
 
 static int may_be_a_checkpoint(int folder, const char *path) {
-    char start[1024];
+    char start[ROOM];
     return has_checkpoint_word(path) || (*path != '/' && has_checkpoint_word(find_folder(folder, start, sizeof start)));
 }
 
 /* Spares the supervisor the unpacking of a data set on the node's own disk. Such a call can overwrite nothing. */
 static int is_new_on_the_node(int folder, const char *path, int flags) {
-    char start[1024];
+    char start[ROOM];
     if (!(flags & O_EXCL) || !*node_folder || strstr(path, "../")) return 0;
     return starts_with(*path == '/' ? path : find_folder(folder, start, sizeof start), node_folder);
 }
@@ -143,7 +143,9 @@ void before_look(int folder, const char *path) {
     errno = error;
 }
 
-int lists_all(const char *twin) { return ask((struct question){LIST, 0, {AT_FDCWD}}, (const char *[]){twin, NULL}); }
+int lists_more(const char *twin) {
+    return ask((struct question){LIST, 0, {AT_FDCWD}}, (const char *[]){twin, NULL});
+}
 
 void before_mkdir(int folder, const char *path) {
     int error = errno;
@@ -158,10 +160,23 @@ void before_open(int folder, const char *path, int flags) {
     if (flags & (O_WRONLY | O_RDWR))
         must_ask = !is_new_on_the_node(folder, path, flags);
     else
-        must_ask = may_be_edited_code(folder, path) ||
-                   (!ends_with(path, ".py") && (may_be_a_checkpoint(folder, path) || may_be_another_tasks(folder, path)));
+        must_ask = may_be_edited_code(folder, path) || (!ends_with(path, ".py") && may_be_a_checkpoint(folder, path));
     if (must_ask) ask((struct question){OPEN, flags, {folder}}, (const char *[]){path, NULL});
     errno = error;
+}
+
+/* Asks about a read that may be of another task's file. Says whether the path may lead elsewhere by now.
+ *
+ * It is best asked with the file `opened`, since another task may replace it between the answer and the call.
+ * Give -1 where that cannot be done.
+ */
+int is_anothers(int opened, int folder, const char *path, int flags) {
+    if (!may_be_guarded(path) || flags & (O_WRONLY | O_RDWR | O_DIRECTORY | O_PATH) || ends_with(path, ".py")) return 0;
+    int error = errno;
+    int must_ask = opened < 0 ? may_be_another_tasks(folder, path) : may_be_another_tasks(opened, "");
+    int answer = must_ask && ask((struct question){OPEN, flags, {folder}}, (const char *[]){path, NULL});
+    errno = error;
+    return answer;
 }
 
 void before_rename(int folder, const char *path, int to_folder, const char *to, int flags) {
@@ -180,7 +195,7 @@ int cross_disks(int folder, const char *path, int to_folder, const char *to, int
 }
 
 static int has_own_twin(int folder, const char *path) {
-    char twin[PATH_MAX];
+    char twin[ROOM];
     return own_version(folder, path, A_FILE, twin) != path;
 }
 
@@ -188,7 +203,7 @@ void before_remove(int folder, const char *path, int is_folder) {
     int error = errno;
     int may_have_twin = may_be_live(folder, path) && (is_folder || has_own_twin(folder, path));
     if (may_have_twin || (may_be_guarded(path) && may_be_another_tasks(folder, path)))
-        ask((struct question){REMOVE, 0, {folder}}, (const char *[]){path, NULL});
+        ask((struct question){REMOVE, is_rm, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
 
