@@ -125,6 +125,7 @@ mkdir e; echo 5 > e/f; [ -d $P/e -a -r $P/e/f ]; ls $P/e; cp $P/e/f copy; (cd $P
 echo 6 >> $P/e/f; cat e/f; mv $P/e/f $P/e/g; ls e; rm -r $P/e; [ ! -e e ]
 printf '#!/bin/sh\\necho 7' > tool; chmod +x $P/tool; $P/tool; rm $P/tool; [ ! -e tool ]
 rm -r $P/old; mkdir old; ls old; rm -r $P/a; [ ! -e a ]; mkdir a; mkdir k; echo > $P/k/f; rm -r $P/k; [ ! -e k ]; mkdir k
+echo > $P/l; rm $P/l; ln -s copy l; cat l; rm l
 mkdir $P/m; rm -r $P/m; mkdir n; python -c "import os; os.rename('n', 'm')"; ls -d m
 mkdir o; echo 8 > o/f; echo > $P/o/g; python -c "import shutil; shutil.copytree('$P/o', 'p'); shutil.rmtree('$P/o')"
 ls p; [ ! -e o ]

@@ -66,9 +66,10 @@ class NativeGuard(Guard):
         elif self._settings["is_sweep"] and not flags & os.O_APPEND and not self._cannot_write(path, flags):
             self._claim_elsewhere(real_path(path))
 
-    def has_been_replaced(self, real: str) -> bool:
+    def has_been_replaced(self, path: str) -> bool:
         """Says whether another task has put its own in the place of a file of the project, even for a moment."""
-        return os.path.exists(self._claims.original(real))
+        real = real_path(path)
+        return os.path.exists(self._claims.original(real)) and bool(self._claims.on(real))
 
     def on_look(self, path: str) -> None:
         """Stops a task that asks whether another's file is there, since it may skip its own work if it is."""
@@ -86,9 +87,7 @@ class NativeGuard(Guard):
 
     def on_rename(self, source: str, to: str, flags: int) -> None:
         if not (flags & _NO_REPLACE and os.path.lexists(to)):  # mv tries that first, also on a folder
-            if target_of(self._locate(to)) and not os.path.exists(to):  # a folder cannot replace a link
-                os.unlink(to)
-            self.twins.before_making(self._locate(to))
+            self._make_way(self._locate(to))
             self._on_rename(source, to)
             if self._settings["is_sweep"] and not os.path.isdir(to) and not is_a_download(source):
                 self._claim_elsewhere(self._locate(to))
@@ -110,9 +109,14 @@ class NativeGuard(Guard):
         return self.twins.cross_disks(self._locate(source), self._locate(to), keeps_source)
 
     def on_symlink(self, path: str) -> None:
-        """Notes a new link into the mirror, as `ln -s "$PWD/a" b` makes. It would lead nowhere after the task."""
+        """Notes a new link. One into the mirror, as `ln -s "$PWD/a" b` makes, would lead nowhere after the task."""
         self._folders_with_links.add(os.path.dirname(self._locate(path)))  # ln renames the link at once
-        self.twins.before_making(self._locate(path))
+        self._make_way(self._locate(path))
+
+    def _make_way(self, path: str) -> None:
+        if target_of(path) and not os.path.exists(path):  # our link has outlived its file, and is in the way
+            os.unlink(path)
+        self.twins.before_making(path)
 
     def on_start(self, folder: str, program: str, search_path: str, arguments: Sequence[str]) -> None:
         """Checks a program for an edit. If it will not load the library, guards each path among its arguments."""

@@ -151,9 +151,9 @@ class Preload:
             return name if name[0] == "/" else os.path.join(_folder_of(process, descriptors[position]), name)
 
         if action == _OPEN:
-            real = real_path(path(0))
-            self._guard.on_open(path(0), flags)
-            return not flags & (os.O_WRONLY | os.O_RDWR) and self._guard.has_been_replaced(real)
+            is_replaced = not flags & (os.O_WRONLY | os.O_RDWR) and self._guard.has_been_replaced(path(0))
+            self._guard.on_open(path(0), flags)  # which then leads the path to the original
+            return is_replaced
         if action == _RENAME:
             self._guard.on_rename(path(0), path(1), flags)
         elif action == _REMOVE:

@@ -247,12 +247,12 @@ int mkdir(const char *path, mode_t mode) { MKDIR(mkdir, AT_FDCWD, path, mode); }
 int mkdirat(int folder, const char *path, mode_t mode) { MKDIR(mkdirat, folder, folder, path, mode); }
 
 int symlink(const char *target, const char *path) {
-    before_symlink(target, AT_FDCWD, path);
+    before_symlink(AT_FDCWD, path);
     return REAL(symlink)(target, path);
 }
 
 int symlinkat(const char *target, int folder, const char *path) {
-    before_symlink(target, folder, path);
+    before_symlink(folder, path);
     return REAL(symlinkat)(target, folder, path);
 }
 

@@ -55,7 +55,7 @@ int is_anothers(int opened, int folder, const char *path, int flags);
 void before_rename(int folder, const char *path, int to_folder, const char *to, int flags);
 int cross_disks(int folder, const char *path, int to_folder, const char *to, int keeps_source);
 void before_remove(int folder, const char *path, int is_folder);
-void before_symlink(const char *target, int folder, const char *path);
+void before_symlink(int folder, const char *path);
 void before_start(const char *program, char *const *arguments);
 size_t count_of(char *const *texts);
 size_t room_for_libraries(char *const *environment);

@@ -207,9 +207,9 @@ void before_remove(int folder, const char *path, int is_folder) {
     errno = error;
 }
 
-void before_symlink(const char *target, int folder, const char *path) {
+void before_symlink(int folder, const char *path) {
     int error = errno;
-    if (may_be_guarded(path) && target && (starts_with(target, mirror) || may_be_live(folder, path)))
+    if (may_be_guarded(path) && !is_new_on_the_node(folder, path, O_EXCL))
         ask((struct question){SYMLINK, 0, {folder}}, (const char *[]){path, NULL});
     errno = error;
 }
