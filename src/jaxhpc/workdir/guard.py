@@ -40,6 +40,7 @@ class Guard:
         self._claims, self._scope = Claims(settings["claims"]), Scope(settings)
         self._lineage = Lineage(*settings["lineage"])
         self._busy: set[int] = set()
+        self._leaves_reads_to_library = False
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
             "os.rename": self._on_rename,
@@ -58,6 +59,7 @@ class Guard:
 
     def install(self) -> None:
         handlers, busy = self._handlers, self._busy
+        self._leaves_reads_to_library = self._settings["is_sweep"] and _has_the_library()
 
         def hook(event: str, arguments: Sequence[Any]) -> None:
             if event not in handlers or get_ident() in busy:
@@ -91,6 +93,8 @@ class Guard:
 
     def _may_be_another_tasks(self, path: Any) -> bool:
         """Says whether a file needs a look at the claims. Data does not, since it is older than the run."""
+        if self._leaves_reads_to_library:
+            return False
         return self._claims.exist() and os.stat(path).st_ctime >= self._settings["run_began"]
 
     def _may_be_guarded(self, path: Any) -> bool:
@@ -333,6 +337,14 @@ class Guard:
             add_to_list(self._settings["stopped"], reason)
         finally:
             os._exit(1)
+
+
+def _has_the_library() -> bool:
+    """Says whether this process has loaded native/. One in a container may have been unable to."""
+    if not (os.environ.get("JAXHPC_PRELOAD") and os.path.exists("/proc/self/maps")):
+        return False
+    with open("/proc/self/maps", "rb") as maps:
+        return b"_jaxhpc_preload" in maps.read()
 
 
 def read_settings(file: str) -> dict[str, Any]:

@@ -61,8 +61,9 @@ class NativeGuard(Guard):
             return
         self._on_open(path, None, flags)
         if not flags & (os.O_WRONLY | os.O_RDWR):
-            self._before_reading_code(real_path(path))
-            self._before_reading_elsewhere(real_path(path))
+            real = real_path(path)
+            self._before_reading_code(real)
+            self._before_reading_elsewhere(real)
         elif self._settings["is_sweep"] and not flags & os.O_APPEND and not self._cannot_write(path, flags):
             self._claim_elsewhere(real_path(path))
 
