@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import eventually, finished, jaxhpc, queue_closed, results, run, submit, write
+from support import eventually, finished, jaxhpc, queue_closed, results, run, script, submit, write
 
 USES = {
     "../lab/library.py": ("rate = {}", "PYTHONPATH=LAB python -c 'import library; print(library.rate)'"),
@@ -19,9 +19,9 @@ def edit(path, rate):
     write(path, USES[path][0].format(rate)).chmod(0o755)
 
 
-def job(path, before=""):
+def job(path):
     command = USES[path][1].replace("LAB", str(Path("../lab").resolve()))
-    return write("s.sh", f"{before}\n({command}) > result.json")
+    return write("s.sh", f"({command}) > result.json")
 
 
 @pytest.mark.parametrize("path", USES)
@@ -37,13 +37,19 @@ def test_a_task_stops_before_it_uses_code_that_was_edited_while_it_waited(path):
     assert results(name) == [99]
 
 
-def test_a_sweep_does_not_mix_two_versions_of_a_library():
+def test_a_sweep_does_not_mix_two_versions_of_a_library_and_a_running_task_goes_on():
     edit(path := "../lab/library.py", 1), write("../lab/other.py", "")
-    gate = f'[ "$2" = 1 ] || until [ -e {Path("../edited").resolve()} ]; do sleep 0.05; done'
-    name = submit(job(path, gate), "--sweep=x=1,5", "--max-running=1")
-    eventually(lambda: list(Path("runs").glob("*/tasks/0/result.json")))
-    edit(path, 99), write("../edited", "")
-    assert [task["result"] for task in finished(name, 1)] == [1, None]
+    code = f"""
+        import time
+        sys.path.append("{Path("../lab").resolve()}"); import library
+        Path("{Path("../imported").resolve()}").touch()
+        while "99" not in Path(library.__file__).read_text(): time.sleep(0.05)
+        time.sleep(0.05); report(rate=library.rate)
+    """
+    name = submit(script("s.py", code), "--sweep=x=1,5", "--max-running=1")
+    eventually(Path("../imported").exists)
+    edit(path, 99)
+    assert [task["result"] for task in finished(name, 1)] == [{"rate": 1}, None]
 
 
 def test_a_run_may_make_its_own_code_and_copy_the_users_new_files():

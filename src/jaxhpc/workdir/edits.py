@@ -21,7 +21,10 @@ class Edits:
     def is_edited_code(self, path: str) -> bool:
         """Judges a file that is read. One in the project that is not frozen is new, and a job may only be copying it."""
         is_outside = not is_within(path, [self._settings["project"], self._settings["start"]])
-        return path.endswith(CODE_SUFFIXES) and is_outside and self.is_edited(path)
+        if not (path.endswith(CODE_SUFFIXES) and is_outside):
+            return False
+        # A running task has its modules already, and reads them again only for such things as a traceback.
+        return os.stat(path).st_mtime < self._settings["started"] and self.is_edited(path)
 
     def is_edited(self, path: str) -> bool:
         """Says whether a file of the user's has changed since the submit, and not by the run itself."""

@@ -30,6 +30,7 @@ def write_settings(
         "is_sweep": plan.is_sweep,
         "run_began": int(plan.run_began),
         "waited": plan.waited,
+        "started": folders.owner_file.stat().st_mtime,
         "claims": folders.claims.folder,
         "lineage": folders.lineage_arguments(plan.author),
         "trusted_runs": None if plan.resumes else [run.name for run in plan.earlier_runs],
