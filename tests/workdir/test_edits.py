@@ -44,11 +44,11 @@ def test_a_sweep_does_not_mix_two_versions_of_a_library_and_a_running_task_goes_
         sys.path.append("{Path("../lab").resolve()}"); import library
         Path("{Path("../imported").resolve()}").touch()
         while "99" not in Path(library.__file__).read_text(): time.sleep(0.05)
-        time.sleep(0.05); report(rate=library.rate)
+        os.system("{Path("../lab/notify").resolve()}"); time.sleep(0.05); report(rate=library.rate)
     """
     name = submit(script("s.py", code), "--sweep=x=1,5", "--max-running=1")
     eventually(Path("../imported").exists)
-    edit(path, 99)
+    write("../lab/notify", "#!/bin/sh").chmod(0o755), edit(path, 99)
     assert [task["result"] for task in finished(name, 1)] == [{"rate": 1}, None]
 
 

@@ -245,3 +245,26 @@ def test_going_on_from_a_checkpoint_in_the_project_leaves_it_as_it_was():
     ]
     jaxhpc("rerun", "last", "--set=steps=7", "--resume")
     assert results("last") == [{"start": 5}]
+
+
+def test_what_a_resumed_task_pruned_stays_gone_and_a_later_run_reads_its_large_model(project):
+    Path("checkpoints").mkdir()
+    code = """
+        import shutil
+        found = sorted(os.listdir("checkpoints"))
+        for name in set(found) - {"model"}:
+            shutil.rmtree("checkpoints/" + name)
+        Path("checkpoints", x).mkdir(); Path("checkpoints", x, "state").touch()
+        Path("checkpoints/model").write_text(x + " " * 2**21)
+        report(found=found)
+    """
+    finished(submit(script("s.py", code), "--set=steps=500"))
+    for steps, before in [("1000", "500"), ("2000", "1000")]:
+        jaxhpc("rerun", "last", f"--set=steps={steps}", "--resume")
+        assert results("last") == [{"found": [before, "model"]}]
+    script(
+        "judge.py",
+        f"report(step=int(open('{project}/checkpoints/model').read()), found=os.listdir('checkpoints'))",
+    )
+    (found,) = results(submit("judge.py", "--after=last"))
+    assert found["step"] == 2000 and sorted(found["found"]) == ["2000", "model"]

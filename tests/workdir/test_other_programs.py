@@ -99,18 +99,14 @@ def test_a_task_that_reads_a_file_all_the_time_never_gets_the_one_that_another_p
         while x == "1" and not gate.exists(): time.sleep(0.02)
         if x == "1": Path("state").write_text("1"); sys.exit()
         gate.touch()
-        while len(seen) < 2:
+        claims, reads_left = os.environ["JAXHPC_OUTPUT"] + "/../../claims", 500  # the first claim is that of the state
+        while reads_left:
+            reads_left -= os.path.isdir(claims)
             opened = libc.open(b"state", 0)
             seen.add(os.read(opened, 1).decode()); os.close(opened)
-            if os.stat(os.environ["LIVE"]).st_ino != os.stat("state").st_ino: break
         report(seen=sorted(seen))
     """
-    name = submit(
-        script("s.py", code),
-        "--sweep=x=1,5",
-        f"--env=GATE={Path.cwd().parent}/gate",
-        f"--env=LIVE={Path.cwd()}/state",
-    )
+    name = submit(script("s.py", code), "--sweep=x=1,5", f"--env=GATE={Path.cwd().parent}/gate")
     assert results(name)[1] == {"seen": ["0"]} and Path("state").read_text() == "1"
 
 

@@ -62,6 +62,22 @@ def test_a_task_does_not_skip_its_work_because_anothers_file_is_there(project, l
     assert first["result"] == {"x": "1"} and "--share outputs/done" in second["reason"]
 
 
+def test_tasks_choose_free_names_in_one_folder_and_add_rows_under_one_header(project):
+    Path("outputs").mkdir()
+    code = f"""
+        folder, table = Path("{project}/outputs"), Path("{project}/runs/all.csv")
+        (folder / str(sum(path.is_file() for path in folder.iterdir()))).write_text(x)
+        if not table.exists(): table.write_text("x\\n")
+        print(x, file=table.open("a"))
+    """
+    finished(submit(script("s.py", code), *IN_TURN))
+    assert [Path(path).read_text() for path in ["outputs/0", "outputs/1", "runs/all.csv"]] == [
+        "1",
+        "5",
+        "x\n1\n5\n",
+    ]
+
+
 def test_a_link_to_a_folder_of_outputs_is_treated_as_that_folder(project):
     write("../scratch/outputs/old/a", "a"), Path("outputs").symlink_to("../scratch/outputs")
     code = f"""

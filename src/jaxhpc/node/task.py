@@ -87,7 +87,8 @@ def _run_attempt(
                 stored = order.code and order.code.environment
                 with for_environment(stored.prefixes if stored else ()), folder.guarded() as environment:
                     verdict = _run_work(run, order, position, supervisor, folder, environment, check)
-                verdict = folder.stopped() or verdict  # a shell may have gone on to its next line
+                # A shell may have gone on to its next line.
+                verdict = folder.stopped(has_completed=verdict.state == "completed") or verdict
         except (JaxhpcError, OSError) as error:
             verdict = Verdict("failed", Cause.COULD_NOT_START, explained(error), exit_code=1)
         if isinstance(work, Program):

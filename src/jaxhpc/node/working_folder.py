@@ -125,6 +125,11 @@ class WorkingFolder:
             earlier.append(TaskFolders(Path(order.submitted_by[0]), order.submitted_by[1]))
         work, folders = order.work, self._folders
         is_sweep = order.isolate and (order.is_sweep or folders.written().stays_apart)
+        hidden = [path for task in [*earlier[-1:], folders] for path in task.written().removed]
+        if not self._leaves_the_environment():
+            hidden += [f"{folder}/.pixi" for folder in _up_from(order.folder)]
+        # An earlier run may well build a program for this one, and a task that has begun must be let finish.
+        expects_edits = order.after or self._context.restarts
         submitted = self._run.order_file(order.submission).stat().st_mtime
         return Plan(
             code=code,
@@ -133,14 +138,13 @@ class WorkingFolder:
             runs=_runs_as_named(order.folder),
             is_sweep=is_sweep,
             run_began=folders.first_start() - _CLOCKS_MAY_DIFFER_BY if is_sweep else 0,
-            # An earlier run may well build a program for this one.
-            waited=None if order.after else (submitted, folders.first_start(order.submission)),
+            waited=None if expects_edits else (submitted, folders.first_start(order.submission)),
             shared=order.shared,
             unguarded=[work.fixed_folder] if isinstance(work, Function) else [],
             earlier=earlier,
             earlier_runs=[run.folder for run in earlier_runs],
             arguments="\n".join(self._words),
-            hidden=[] if self._leaves_the_environment() else [f"{f}/.pixi" for f in _up_from(order.folder)],
+            hidden=hidden,
             resumes=order.resume,
         )
 
@@ -254,11 +258,13 @@ class WorkingFolder:
             self._run = Run(Path(f"/proc/self/fd/{self._open_run}").resolve())
             self._folders = self._run.task_folders(self._folders.task)
 
-    def stopped(self) -> Verdict | None:
-        """Returns a verdict if the guard has stopped a process of the work."""
+    def stopped(self, has_completed: bool = False) -> Verdict | None:
+        """Returns a verdict if the guard has stopped a process of the work, or doubts work that has completed."""
         self._follow_a_move()
         reasons = read_list(str(self._folders.work / "stopped")) if self._layout else []
         reason = reasons[0] if reasons else self._preload and self._preload.reason_to_stop
+        if has_completed and self._preload and not reason:
+            reason = self._preload.reason_to_doubt()
         return Verdict("failed", Cause.STOPPED_BY_GUARD, reason, exit_code=1) if reason else None
 
     def leave(self, has_completed: bool) -> list[str]:

@@ -21,18 +21,18 @@ class Edits:
     def is_edited_code(self, path: str) -> bool:
         """Judges a file that is read. One in the project that is not frozen is new, and a job may only be copying it."""
         is_outside = not is_within(path, [self._settings["project"], self._settings["start"]])
-        if not (path.endswith(CODE_SUFFIXES) and is_outside):
-            return False
-        # A running task has its modules already, and reads them again only for such things as a traceback.
-        return os.stat(path).st_mtime < self._settings["started"] and self.is_edited(path)
+        return path.endswith(CODE_SUFFIXES) and is_outside and self.is_edited(path)
 
     def is_edited(self, path: str) -> bool:
-        """Says whether a file of the user's has changed since the submit, and not by the run itself."""
+        """Says whether a file of the user's changed while the task waited, and not by the run itself.
+
+        A later edit does not count. The task has its modules by then, and a stop would cost its work.
+        """
         if not self._settings["waited"]:
             return False
         submitted, first_started = self._settings["waited"]
         status, folder = os.stat(path), os.path.dirname(path)
-        if status.st_mtime <= submitted or status.st_uid != os.getuid():
+        if not submitted < status.st_mtime < self._settings["started"] or status.st_uid != os.getuid():
             return False
         if not self._scope.may_be_an_output(path) or is_environment(os.path.dirname(folder)):
             return False
@@ -58,6 +58,6 @@ class Edits:
         if folder not in self._is_old:
             with os.scandir(folder) as entries:
                 self._is_old[folder] = any(
-                    entry.stat(follow_symlinks=False).st_mtime <= submitted for entry in entries
+                    entry.stat(follow_symlinks=False).st_ctime <= submitted for entry in entries
                 )
         return self._is_old[folder]

@@ -76,6 +76,8 @@ class Written(Struct, frozen=True, omit_defaults=True):
     """Of a move into the project that the login node made."""
     stays_apart: bool = False
     """The task goes on from another run's files, so none of its own may take their place in the project."""
+    removed: list[str] = field(default_factory=list)
+    """What such a task has removed, as it does its old checkpoints. The project keeps them, but they must stay hidden."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:  # importing these would slow the start of every Python
 
 EVENT_FILE = "tfevents"
 """TensorBoard reads the files that have this in their names."""
+_TABLES = (".csv", ".tsv", ".jsonl")
+"""The first task may write the header of one, to which all add rows."""
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -221,7 +223,8 @@ class Guard:
             claim = self._claims.nearest(real) if exists else None
             if not claim or claim.task == self._task:
                 claim = self._claims.take(Claim(real, self._task, kind))
-            if claim.kind == kind == APPENDED:
+            has_header = claim.kind == WRITTEN and claim.path == real and real.endswith(_TABLES)
+            if kind == APPENDED and (claim.kind == APPENDED or has_header):
                 if claim.task not in (self._task, SEVERAL):
                     self._claims.replace(Claim(real, SEVERAL, APPENDED))
                 return

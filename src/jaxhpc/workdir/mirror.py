@@ -297,7 +297,7 @@ class Mirror:
 
     def _make_real_unless_anothers(self, folders: Iterable[str]) -> None:
         has_claims = self._claims.exist()
-        for path in folders:
+        for path in (path for path in folders if not is_within(path, self._plan.hidden)):
             if not has_claims or (self._source_of(path) and os.path.dirname(path) in self._real):
                 self._make_real(path)
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from jaxhpc._util.locks import in_turn
 from jaxhpc.model.project import CHECKPOINT, DATA_FOLDER
-from jaxhpc.workdir.claims import OPENED, PUBLISHED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
+from jaxhpc.workdir.claims import APPENDED, OPENED, PUBLISHED, SEVERAL, WRITTEN, Claim, add_to_list, read_list
 from jaxhpc.workdir.edits import Edits
 from jaxhpc.workdir.guard import Guard
 from jaxhpc.workdir.lineage import is_named_like_a_checkpoint
@@ -48,6 +48,8 @@ class NativeGuard(Guard):
         self._claims_elsewhere = Counter[str]()
         """By folder."""
         self._folders_with_links: set[str] = set()
+        self._found: dict[str, str] = {}
+        """The other tasks' files that this one knows to be there, each with its writer."""
 
     def on_open(self, path: str, flags: int) -> None:
         path = self._locate(path)
@@ -73,13 +75,13 @@ class NativeGuard(Guard):
         return os.path.exists(self._claims.original(real)) and bool(self._claims.on(real))
 
     def on_look(self, path: str) -> None:
-        """Stops a task that asks whether another's file is there, since it may skip its own work if it is."""
+        """Notes that the task has found another's file, without opening it."""
         real = real_path(path)
-        claim = self._claims.on(real)
-        is_made = claim and (claim.kind == WRITTEN or (claim.kind == PUBLISHED and os.path.isfile(real)))
-        if is_made and not os.path.exists(self._claims.original(real)):
-            self._before_reading(real)
-        self._before_reading_elsewhere(real)
+        claim = self._claims.on(real) if self._scope.is_guarded(real) else None
+        if claim and claim.task != self._task and not os.path.exists(self._claims.original(real)):
+            is_file = os.path.isfile(real)  # a published folder may be one that all tasks add to
+            if claim.kind == WRITTEN or (claim.kind == PUBLISHED and is_file):
+                self._found[real] = claim.task
         if real.endswith(".py") and os.path.isdir(f"{os.path.dirname(real)}/__pycache__"):
             self._before_reading_code(real)  # an import reads only the bytecode, if that is up to date
 
@@ -208,6 +210,22 @@ class NativeGuard(Guard):
         for real, state in self._in_doubt.items():
             with suppress(Stopped, OSError):
                 self._settle(real, state)
+
+    def reason_to_doubt(self) -> str | None:
+        """Says why a task that has completed may have skipped its work, since it took another's file for its own.
+
+        One that adds a file to the same folder was only choosing a free name, or sorting out its own.
+        """
+        made = read_list(self._claims.list_of_new_files(self._task)) if self._found else []
+        for real, writer in self._found.items():
+            claim = self._claims.on(real)
+            has_added = any(is_within(path, [os.path.dirname(real)]) for path in made)
+            if not has_added and claim and claim.kind != APPENDED:
+                return (
+                    f"It found {real}, which task {writer} of this run wrote, and wrote nothing beside it. So it may "
+                    f"have skipped its own work. {self._remedy(real)}"
+                )
+        return None
 
     def _make_lasting(self, name: str) -> None:
         """Leads a link to where its target will lie when the mirror is gone."""

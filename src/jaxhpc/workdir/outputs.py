@@ -101,6 +101,7 @@ def put_away(folders: TaskFolders, layout: Layout) -> None:
         if not before.stays_apart
         and (path in before.for_project or _belongs_in_project(path, layout, output_folders))
     ]
+    given = {*before.removed, *layout.linked, *layout.output_folders} if before.stays_apart else set()
     written = Written(
         kept_at,
         for_project,
@@ -109,6 +110,7 @@ def put_away(folders: TaskFolders, layout: Layout) -> None:
         is_sweep=layout.is_sweep,
         author=layout.author,
         stays_apart=before.stays_apart,
+        removed=sorted(path for path in given - kept_at.keys() if not os.path.lexists(folders.root + path)),
     )
     folders.save_written(written)
     for path, place in moves.items():

@@ -48,6 +48,9 @@ class Preload:
     def reason_to_stop(self) -> str | None:
         return self._guard.reason
 
+    def reason_to_doubt(self) -> str | None:
+        return self._guard.reason_to_doubt()
+
     @property
     def warnings(self) -> list[str]:
         return self._guard.twins.warnings

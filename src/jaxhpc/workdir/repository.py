@@ -31,7 +31,10 @@ def as_submitted(code: Code, copy: Path) -> bool:
         for name in filter(_BESIDE_THE_HISTORY.__contains__, os.listdir(live)):
             shutil.rmtree(copy / name, ignore_errors=True)
             (copy / name).symlink_to(live / name)
-        git("update-ref", "--no-deref", branch, commit)
+        (copy / branch).parent.mkdir(parents=True, exist_ok=True)
+        (copy / branch).write_text(
+            f"{commit}\n"
+        )  # git would leave it packed, and some scripts read this file
         if branch != "HEAD":
             git("symbolic-ref", "HEAD", branch)
         git("read-tree", commit)

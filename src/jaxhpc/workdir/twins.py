@@ -39,7 +39,7 @@ class Twins:
         if not (self._holds_outputs(live) and os.path.isdir(live)):
             return False
         ours, theirs = set(os.listdir(twin)), set(os.listdir(live))
-        if not any(self._is_own(f"{twin}/{name}") for name in ours - theirs):
+        if not any(os.path.exists(f"{twin}/{name}") for name in ours - theirs):
             return False
         for name in theirs - ours:
             with suppress(FileExistsError):

@@ -42,6 +42,15 @@ static const char *locate(int folder, const char *path, char live[ROOM]) {
     return has_room && strcat(live, path + end) ? path + end : NULL;
 }
 
+/* Says whether a twin is our link to another version of a file, such as that of an earlier run. */
+static int leads_to_another_version(const char *twin, const char *live) {
+    char target[ROOM] = "";
+    struct stat status;
+    syscall(SYS_readlinkat, AT_FDCWD, twin, target, ROOM - 1);
+    return starts_with(target, "/./") && strcmp(target + 2, live) &&
+           !syscall(SYS_newfstatat, AT_FDCWD, target, &status, 0) && S_ISREG(status.st_mode);
+}
+
 static int is_own(const char *live, int lacks_its_folder, enum hiding hiding, char twin[ROOM]) {
     struct stat status;
     if (starts_with(live, mirror) || strstr(live, "/../") || !join(twin, mirror, live + 1)) return 0;
@@ -49,7 +58,7 @@ static int is_own(const char *live, int lacks_its_folder, enum hiding hiding, ch
     /* The folder comes first. In one of data, a look at each file would cost a round trip on a network disk. */
     if (!lies_in_the_mirror(AT_FDCWD, twin)) return 0;
     if (syscall(SYS_newfstatat, AT_FDCWD, twin, &status, AT_SYMLINK_NOFOLLOW)) return 0;
-    if (hiding == A_FILE && S_ISREG(status.st_mode)) return 1;
+    if (hiding == A_FILE && (S_ISREG(status.st_mode) || leads_to_another_version(twin, live))) return 1;
     if (hiding == A_FOLDER && S_ISDIR(status.st_mode) && lists_more(twin)) return 1;
     return !exists(live) && exists(twin);
 }
