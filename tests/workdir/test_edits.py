@@ -52,6 +52,16 @@ def test_a_sweep_does_not_mix_two_versions_of_a_library_and_a_running_task_goes_
     assert [task["result"] for task in finished(name, 1)] == [{"rate": 1}, None]
 
 
+def test_an_evicted_task_is_not_stopped_for_an_edit():
+    edit(path := "../lab/env.sh", 1), write("../lab/other.sh", "")
+    lab = Path("../lab").resolve()
+    code = f". {lab}/env.sh; [ $rate = 99 ] || {{ touch {lab}/began-$2; exec sleep 100; }}"
+    name = submit(write("s.sh", code), "--sweep=x=1,5", "--max-running=1")
+    eventually(Path("../lab/began-1").exists)
+    edit(path, 99), jaxhpc("evict", name, "--task=0")
+    assert [task["state"] for task in finished(name, 1)] == ["completed", "failed"]
+
+
 def test_a_run_may_make_its_own_code_and_copy_the_users_new_files():
     write("../lab/other.py", "")
     lab = Path("../lab").resolve()

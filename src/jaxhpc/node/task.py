@@ -83,7 +83,8 @@ def _run_attempt(
         try:
             verdict = None if was_sent else _held_back(run, order)  # the login node has then checked
             if not verdict:
-                _warn(recorder, [*check_packages(run, order, task), *folder.enter()])
+                warnings = check_packages(run, order, task)
+                _warn(recorder, [*warnings, *folder.enter(is_a_restart=bool(recorder.earlier_starts))])
                 stored = order.code and order.code.environment
                 with for_environment(stored.prefixes if stored else ()), folder.guarded() as environment:
                     verdict = _run_work(run, order, position, supervisor, folder, environment, check)

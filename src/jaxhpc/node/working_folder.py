@@ -60,11 +60,12 @@ class WorkingFolder:
         self._mirror: Mirror | None = None
         self._preload: Preload | None = None
         self._open_run: int | None = None
+        self._is_a_restart = False
         self._began = self._polled_at = time.monotonic()
 
-    def enter(self) -> list[str]:
+    def enter(self, is_a_restart: bool) -> list[str]:
         """Makes the working folder, or joins the one that another rank has made. Returns warnings."""
-        folders, code = self._folders, self._code
+        folders, code, self._is_a_restart = self._folders, self._code, is_a_restart
         if self.was_sent:
             unpack(self._run, self._order, folders)
         folders.output.mkdir(parents=True, exist_ok=True)
@@ -129,7 +130,7 @@ class WorkingFolder:
         if not self._leaves_the_environment():
             hidden += [f"{folder}/.pixi" for folder in _up_from(order.folder)]
         # An earlier run may well build a program for this one, and a task that has begun must be let finish.
-        expects_edits = order.after or self._context.restarts
+        expects_edits = order.after or self._is_a_restart
         submitted = self._run.order_file(order.submission).stat().st_mtime
         return Plan(
             code=code,
