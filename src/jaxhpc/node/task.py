@@ -41,9 +41,8 @@ def run_order(run: Run, order: Order, order_file: Path, was_sent: bool = False) 
 
     With `was_sent`, the node cannot see our files, and `run` is the folder that the scheduler has filled.
     """
-    run = Run(
-        run.folder.resolve()
-    )  # the guard compares real paths, and runs/ is often a link to another disk
+    # The guard compares real paths, and runs/ is often a link to another disk.
+    run = Run(run.folder.resolve())
     context = job_context()
     knows_task = context.job and (context.index is not None or not order.array)
     if not knows_task or (order.request.spans_nodes and context.ranks == 1):

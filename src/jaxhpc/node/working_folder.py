@@ -60,18 +60,17 @@ class WorkingFolder:
         self._mirror: Mirror | None = None
         self._preload: Preload | None = None
         self._open_run: int | None = None
-        self._is_a_restart = False
         self._began = self._polled_at = time.monotonic()
 
     def enter(self, is_a_restart: bool) -> list[str]:
         """Makes the working folder, or joins the one that another rank has made. Returns warnings."""
-        folders, code, self._is_a_restart = self._folders, self._code, is_a_restart
+        folders, code = self._folders, self._code
         if self.was_sent:
             unpack(self._run, self._order, folders)
         folders.output.mkdir(parents=True, exist_ok=True)
         self._open_run = os.open(folders.run, os.O_RDONLY)
         if self.was_sent:
-            self._layout = adopt(folders, self._plan())
+            self._layout = adopt(folders, self._plan(is_a_restart))
             outputs.bring_back(folders)
             return []
         if not (code.folder and code.project):  # our own program, plain submitit, or a run of format 1
@@ -81,16 +80,16 @@ class WorkingFolder:
         with self._in_turn():
             layout = folders.layout()
             if not (layout and folders.owner() == self._owner and self._context.ranks > 1):
-                layout = self._build()
+                layout = self._build(is_a_restart)
             (folders.work / f"rank-{self._context.rank}").touch()
             self._layout = layout
         return [*self._warnings_of_live_files(), *self._prepare_preload()]
 
-    def _build(self) -> Layout:
+    def _build(self, is_a_restart: bool) -> Layout:
         folders = self._folders
         if folders.work.name in names_in(folders.work.parent):  # an earlier start was killed
             outputs.take_down(folders)
-        self._mirror = Mirror(folders, self._plan())
+        self._mirror = Mirror(folders, self._plan(is_a_restart))
         layout = self._mirror.build(self._owner, outputs.own_files(folders))
         if self._code.environment and self._code.environment.manifest:
             link_for_pixi(self._code.environment, folders.root)
@@ -113,7 +112,7 @@ class WorkingFolder:
             return nullcontext()
         return in_turn(self._run.attempt_folder(self._folders.task, self._order.submission) / ".folder")
 
-    def _plan(self) -> Plan:
+    def _plan(self, is_a_restart: bool) -> Plan:
         order, code = self._order, self._code
         experiment = experiment_of(self._run, order, self._folders.task, self._words)
         author = Author(program_of(order, self._words), experiment)
@@ -130,7 +129,7 @@ class WorkingFolder:
         if not self._leaves_the_environment():
             hidden += [f"{folder}/.pixi" for folder in _up_from(order.folder)]
         # An earlier run may well build a program for this one, and a task that has begun must be let finish.
-        expects_edits = order.after or self._is_a_restart
+        expects_edits = order.after or is_a_restart
         submitted = self._run.order_file(order.submission).stat().st_mtime
         return Plan(
             code=code,

@@ -253,12 +253,9 @@ class Guard:
         target = target_of(path)
         if target and os.path.exists(target):
             self._put_copy_for_link(path, target)
-        elif path.startswith(self._root) and path[len(self._root) :] in self._output_folders():
+        elif path.startswith(self._root) and self._scope.holds_outputs(path[len(self._root) :]):
             for name in os.listdir(path):
                 self._before_moving(os.path.join(path, name))
-
-    def _output_folders(self) -> list[str]:
-        return [*self._settings["output_folders"], *read_list(self._settings["expanded"])]
 
     def _on_remove(self, path: Any, folder: int = -1) -> None:
         if folder != -1 or not self._settings["is_sweep"]:
@@ -289,7 +286,7 @@ class Guard:
                 for name in [".", *folders, *files]:
                     self._on_remove(os.path.join(parent, name))
         twin = self._root + folder
-        if folder in self._output_folders() and real_path(twin) == twin and real_path(folder) == folder:
+        if self._scope.holds_outputs(folder) and real_path(twin) == twin and real_path(folder) == folder:
             import shutil
 
             self._remove_links_in(twin)

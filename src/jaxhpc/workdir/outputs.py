@@ -273,10 +273,8 @@ def _keep_original(claims: Claims, path: str, target: str) -> None:
 def _withdraw(folders: TaskFolders, claim: Claim) -> None:
     """Gives a published path back to its task. Left in the project, it would pass for the result of them all."""
     claims, target = folders.claims, os.path.realpath(claim.path)
-    kept, original = (
-        TaskFolders(folders.run, int(claim.task)).output / claim.detail,
-        claims.original(claim.path),
-    )
+    kept = TaskFolders(folders.run, int(claim.task)).output / claim.detail
+    original = claims.original(claim.path)
     if os.path.exists(original):  # a running task may be reading it, so it must not be missing or half there
         kept.parent.mkdir(parents=True, exist_ok=True)
         link_or_copy(target, str(kept))

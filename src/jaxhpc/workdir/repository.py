@@ -32,9 +32,8 @@ def as_submitted(code: Code, copy: Path) -> bool:
             shutil.rmtree(copy / name, ignore_errors=True)
             (copy / name).symlink_to(live / name)
         (copy / branch).parent.mkdir(parents=True, exist_ok=True)
-        (copy / branch).write_text(
-            f"{commit}\n"
-        )  # git would leave it packed, and some scripts read this file
+        # git would leave the branch packed, and some scripts read this file.
+        (copy / branch).write_text(f"{commit}\n")
         if branch != "HEAD":
             git("symbolic-ref", "HEAD", branch)
         git("read-tree", commit)

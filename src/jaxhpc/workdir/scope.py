@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 
+from .claims import read_list
 from .lineage import is_named_like_a_checkpoint
 from .links import is_within
 
@@ -44,6 +45,10 @@ class Scope:
         shared_part = os.path.commonpath([path, self._settings["start"]])
         is_the_nodes = any(is_within(path, [top]) and is_within(top, [shared_part]) for top in temporary)
         return not (is_the_nodes or self._is_shared(path) or self._is_a_cache(path))
+
+    def holds_outputs(self, folder: str) -> bool:
+        """Says whether a folder is a real one in the mirror, whose new files belong in the project."""
+        return folder in self._settings["output_folders"] or folder in read_list(self._settings["expanded"])
 
     def own_part(self, path: str) -> str:
         """Cuts off the folders that a path shares with the starting folder, since their names say nothing of it."""

@@ -12,8 +12,9 @@ from typing import Any
 
 from jaxhpc._util.files import are_equal, move
 from jaxhpc._util.locks import in_turn
-from jaxhpc.workdir.claims import add_to_list, read_list
+from jaxhpc.workdir.claims import add_to_list
 from jaxhpc.workdir.links import is_within, link, real_path, target_of
+from jaxhpc.workdir.scope import Scope
 
 
 class Twins:
@@ -24,19 +25,16 @@ class Twins:
 
     def __init__(self, settings: dict[str, Any], claim: Callable[[str], None]) -> None:
         self._settings, self._root, self._claim = settings, settings["root"], claim
+        self._scope = Scope(settings)
         self.warnings: list[str] = []
 
     def _is_own(self, twin: str) -> bool:
         return os.path.exists(twin) and real_path(twin) == twin
 
-    def _holds_outputs(self, folder: str) -> bool:
-        settings = self._settings
-        return folder in settings["output_folders"] or folder in read_list(settings["expanded"])
-
     def lists_more(self, twin: str) -> bool:
         """Says whether a folder of outputs has files of the task's own. If so, it gets links to the project's newest."""
         live = twin.removeprefix(self._root)
-        if not (self._holds_outputs(live) and os.path.isdir(live)):
+        if not (self._scope.holds_outputs(live) and os.path.isdir(live)):
             return False
         ours, theirs = set(os.listdir(twin)), set(os.listdir(live))
         if not any(os.path.exists(f"{twin}/{name}") for name in ours - theirs):
@@ -59,7 +57,7 @@ class Twins:
         ):
             return
         os.makedirs(folder, exist_ok=True)  # the task may have made it by its relative path
-        while folder not in settings["folders"] and not self._holds_outputs(folder):
+        while folder not in settings["folders"] and not self._scope.holds_outputs(folder):
             add_to_list(settings["expanded"], folder)  # so that the link does not pass for an output
             folder = os.path.dirname(folder)
         with suppress(FileExistsError):
